@@ -38,10 +38,10 @@ def test_grouped_heads(backend, heads, kv_heads):
 
 
 @gpu
-@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize(("d", "dv"), [(64, 64), (128, 128), (192, 128), (256, 256)])
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
-def test_more_tiles_than_the_gpu_holds(backend, d, causal):
-    verify(backend, *backend.qkv(6, 400, 400, 12, 4, d), causal=causal)
+def test_more_tiles_than_the_gpu_holds(backend, d, dv, causal):
+    verify(backend, *backend.qkv(6, 400, 400, 12, 4, d, dv), causal=causal)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,9 @@ def test_more_tiles_than_the_gpu_holds(backend, d, causal):
         (96, 96, torch.bfloat16),
         pytest.param(128, 128, torch.float16, marks=core),
         (128, 128, torch.bfloat16),
-        (192, 128, torch.bfloat16),
+        pytest.param(192, 128, torch.bfloat16, marks=core),
+        pytest.param(136, 72, torch.float16, marks=gpu),
+        pytest.param(176, 128, torch.float16, marks=gpu),
         (40, 136, torch.bfloat16),
         (256, 256, torch.bfloat16),
         pytest.param(160, 160, torch.float16, marks=gpu),

@@ -41,11 +41,12 @@ def test_deterministic_gradients_repeat(backend, window_size, asked_of):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("d", "features"), [(128, False), (256, False), (64, True)])
+@pytest.mark.parametrize(("d", "features"), [(128, False), (192, False), (256, False), (64, True)])
 def test_deterministic_varlen_repeats_with_more_tiles_than_the_gpu_holds(backend, d, features):
     lengths = [700, 0, 1, 1300, 129, 900]
     cu_seqlens = layouts.cumulative(backend.index(lengths))
-    q, k, v, dout = (backend.randn(sum(lengths), heads, d) for heads in (16, 8, 8, 16))
+    dv = 128 if d == 192 else d
+    q, k, v, dout = (backend.randn(sum(lengths), *shape) for shape in ((16, d), (8, d), (8, dv), (16, dv)))
     trained = {"bias": backend.randn(max(lengths)), "learnable_sink": backend.rand(16)} if features else {}
     leaves = [x.requires_grad_() for x in (q, k, v, *trained.values())]
     arguments = (q, k, v, cu_seqlens, cu_seqlens, max(lengths), max(lengths), 0.2 * features)

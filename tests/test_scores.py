@@ -110,10 +110,10 @@ def test_everything_at_once(backend, attend):
 
 
 @gpu
-@pytest.mark.parametrize("d", [128, 256])
-def test_everything_at_once_on_long_sequences(backend, d):
+@pytest.mark.parametrize(("d", "dv"), [(128, 128), (192, 128), (256, 256)])
+def test_everything_at_once_on_long_sequences(backend, d, dv):
     options = {"causal": True, "dropout_p": 0.1, **every_feature(backend, 2, 2, 640, 1024)}
-    verify(backend, *backend.qkv(2, 640, 1024, 2, 1, d), **options)
+    verify(backend, *backend.qkv(2, 640, 1024, 2, 1, d, dv), **options)
 
 
 @pytest.mark.parametrize("shape", [(BATCH, 1, QUERIES, KEYS), (1, HEADS, 1, KEYS)], ids=str)

@@ -12,6 +12,7 @@ PACKED = ("varlen", "paged_varlen", "unified")
 PAGED = ("paged", "paged_varlen", "unified")
 HEAD_DIMS = [(64, 64), (128, 128)] * 4 + [(256, 256), (192, 128), (96, 96), (32, 32)] * 2
 HEAD_DIMS += [(8, 8), (72, 72), (104, 104), (160, 160), (192, 192), (224, 224), (40, 136), (128, 64), (248, 16)]
+HEAD_DIMS += [(144, 96), (176, 128)]
 
 
 class Family(NamedTuple):

@@ -69,6 +69,12 @@ class BackwardRows {
     if constexpr (!kHasSlope) weights.round([&](int r, int c) { return dropout_.apply(scores(r, c), r, c); });
   }
 
+  // Takes P back from dV's operand, where that is all of it, so that the scores need not have been kept.
+  template <class Weights>
+  DEVICE void recall(Scores& scores, const Weights& weights) const {
+    if constexpr (!kHasSlope && !Config::kDropout) scores.update([&](float, int r, int c) { return weights(r, c); });
+  }
+
   // Turns dP into dS. Of the waves that hold the same scores, one is to pass `owns_bias`.
   DEVICE void differentiate(Scores& dp, const Scores& scores, const Stats& stats, bool owns_bias = true) const {
     const float gain = Config::kDropout ? params_.keep_scale : 1;

@@ -47,6 +47,13 @@ struct Fragment {
     update([&](float x, int, int) { return x * factor; });
   }
 
+  template <int kFirst, int kCount>
+  DEVICE auto columns() const {
+    Fragment<kBlockSize, kRows, kCount> part;
+    part.for_each([&](int r, int c) { part.set(r, c, (*this)(r, kFirst / Lanes::kRowLanes + c)); });
+    return part;
+  }
+
   // Across the lanes that share a row.
   static DEVICE float row_sum(float x) { return sum_lanes<Lanes::kRowLanes, Lanes::kNextRunLane>(x); }
   static DEVICE float row_max(float x) { return max_lanes<Lanes::kRowLanes, Lanes::kNextRunLane>(x); }

@@ -31,6 +31,12 @@ struct Operands {
     });
   }
 
+  // What `round` made of element (r, c), where an operand is as deep as an accumulator block is wide.
+  DEVICE float operator()(int r, int c) const {
+    static_assert(sizeof(Operand) == Mma::kRows * Mma::kColumns * sizeof(T));
+    return element_of<T>(operands[r / Mma::kRows][c / Mma::kColumns], Mma::index(r % Mma::kRows, c % Mma::kColumns));
+  }
+
   // Loads from global memory. `row(r)` points to the lane's r-th row, which has kColumns elements.
   template <int kColumns, class Row>
   DEVICE void load(Row row) {
@@ -50,6 +56,12 @@ struct Operands {
       return Mma::gather(
           [&](int depth, int outer) { return bits(step * Mma::kDepth + depth, block * Mma::kSize + outer); });
     });
+  }
+
+  // Reads column operands from a view of a shared tile.
+  template <class View>
+  DEVICE void read(const View& view) {
+    fill([&](int block, int step) { return view.template get<Side::kColumns>(block, step); });
   }
 
   template <class Make>

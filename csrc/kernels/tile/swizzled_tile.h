@@ -72,6 +72,10 @@ struct alignas(1024) SwizzledTile {
   DEVICE Descriptor<true> columns(u32 first = 0) const {
     return {shared_address(&panels[first / kPanelColumns][0][first % kPanelColumns]) / 16};
   }
+  // One panel's columns, followed by those from `then` on, which lie further right.
+  DEVICE Descriptor<true> columns(u32 first, u32 then) const {
+    return {columns(first).start + (columns(then).start - columns(first + kPanelColumns).start << 16)};
+  }
 
  private:
   DEVICE T* lane_cell(int first_row, int step) {

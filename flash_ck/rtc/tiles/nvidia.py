@@ -92,7 +92,7 @@ HOPPER = Tables(
     backward=(
         tier(64, _hopper(queries=128, keys=128, suits=PLAIN), _hopper(queries=64, keys=128, stages=3)),
         tier(128, _hopper(queries=64, keys=128, stages=3, suits=PLAIN), _hopper(queries=64, keys=128)),
-        tier(192, _hopper(queries=64, keys=64, stages=3), value_dim=128),
+        tier(192, _hopper(queries=64, keys=128), value_dim=128),
         tier(256, _hopper(queries=64, keys=64)),
     ),
 )

@@ -19,16 +19,25 @@ class BackwardGroup {
   static constexpr int kQueries = Config::kQueries, kKeys = Config::kKeys;
   static constexpr int kDepth = Shared::kDepth, kWidth = Shared::kWidth;
   static constexpr bool kMakesBoth = kMakesDv && kMakesDk;
+  // Past 128 columns, dK leaves no room for S beside dP, nor for dS beside dQ. Then dP waits until P has been rounded,
+  // and dK reads dS from shared memory.
+  static constexpr bool kCramped = kMakesBoth && kDepth > 128;
 
   // The warpgroups divide dQ by its queries if it has 128, and otherwise by its columns, at this one.
   static constexpr int kDivide = !kMakesBoth ? min(kDepth, 128) : kDepth > 64 ? 64 : 32;
-  static constexpr int kPartColumns = kQueries > kGroupRows ? kDepth : kMakesDv ? kDivide : kDepth - kDivide;
+  // An operand cannot start within a panel and run on into the next. So of three, each takes one and half of the last.
+  static constexpr int kTail = kCramped ? round_up(kDepth - 128, 32) / 2 : 0;
+  static constexpr int kPartColumns = kQueries > kGroupRows ? kDepth : kMakesDv ? kDivide + kTail : kDepth - kDivide;
   static_assert(kQueries == kGroupRows || kMakesBoth);
 
-  // What the registers have room for beside S and dP: P, so that dV runs under the making of dS; and the statistics.
+  // What the registers have room for beside S: dP; P too, so that dV runs under the making of dS; and the statistics.
   static constexpr bool kEarlyDv = kQueries == kGroupRows;
-  static constexpr bool kRoomy = kEarlyDv && !Config::kDropout && !Config::kAlibi && !kPresent<typename Config::Bias> &&
-                                 !kPresent<typename Config::Mask> && kSame<typename Config::Mods, NoMods>;
+  static constexpr bool kEarlyDp = kMakesDk && !kCramped;
+  static constexpr bool kRoomy = kEarlyDv && !kCramped && !Config::kDropout && !Config::kAlibi &&
+                                 !kPresent<typename Config::Bias> && !kPresent<typename Config::Mask> &&
+                                 kSame<typename Config::Mods, NoMods>;
+
+  static constexpr int kBothGroupsBarrier = 1, kGroupBarriers = 2;  // named barriers; 0 is block_sync's
 
   using Scores = Fragment<16, 16, kQueries>;
   using Rounded = Operands<Mma<T, 16>, 16, kQueries>;
@@ -74,7 +83,12 @@ class BackwardGroup {
       differentiate(step, stage, rows, sums, weights, ds);
 
       auto start_dk_and_look_ahead = [&] {
-        if constexpr (kMakesDk) {
+        if constexpr (kCramped) {
+          publish_ds();
+          named_sync(kGroupBarriers + group(), kGroupThreads);
+          start_product<Sum::kAdd, T, kQueries>(sums.dk, ds_tile(count_).rows(group_row()),
+                                                shared_.queries[stage].columns());
+        } else if constexpr (kMakesDk) {
           start_product<Sum::kAdd, T, kQueries>(sums.dk, ds, shared_.queries[stage].columns());
           publish_ds();
         }
@@ -82,8 +96,9 @@ class BackwardGroup {
       };
       auto end_products = [&] {
         wait_for_products<0>();
-        if constexpr (kMakesDv) pin(sums.dv), pin(weights);
-        if constexpr (kMakesDk) pin(sums.dk), pin(ds);
+        if constexpr (kMakesDv && !kCramped) pin(sums.dv), pin(weights);
+        if constexpr (kMakesDk) pin(sums.dk);
+        if constexpr (kMakesDk && !kCramped) pin(ds);
         shared_.query_channel.release(count_);
       };
       if (before.head < 0) {
@@ -110,28 +125,36 @@ class BackwardGroup {
     add_dq(before, dq, count_ - 1);
   }
 
-  // Makes P and dS, and leaves dV in flight.
+  // Makes P and dS, and starts dV.
   DEVICE void differentiate(Step step, u32 stage, Rows& rows, Gradients& sums, Rounded& weights, Rounded& ds) {
     Scores scores, dp;
+    auto start_dp = [&] {
+      start_product<Sum::kSet, T, kWidth>(dp, shared_.values.rows(group_row()), shared_.dout[stage].rows());
+    };
     auto start_dv = [&] {
       rows.round(scores, weights);
       start_product<Sum::kAdd, T, kQueries>(sums.dv, weights, shared_.dout[stage].columns());
     };
     start_product<Sum::kSet, T, kDepth>(scores, shared_.keys.rows(group_row()), shared_.queries[stage].rows());
-    if constexpr (kMakesDk)
-      start_product<Sum::kSet, T, kWidth>(dp, shared_.values.rows(group_row()), shared_.dout[stage].rows());
+    if constexpr (kEarlyDp) start_dp();
     rows.begin(step);
     if constexpr (kMakesDk) shared_.ds_channel.reserve(count_);
 
-    wait_for_products<kMakesDk>(scores);
+    wait_for_products<kEarlyDp>(scores);
     rows.weigh(scores, shared_.stats[stage], weights);
     if constexpr (kMakesDv && kEarlyDv) start_dv();
 
     if constexpr (kMakesDk) {
-      wait_for_products<kMakesDv && kEarlyDv>(dp);
+      if constexpr (kCramped) {
+        start_dp();
+        wait_for_products<0>(dp, sums.dv, weights);
+        rows.recall(scores, weights);
+      } else {
+        wait_for_products<kMakesDv && kEarlyDv>(dp);
+      }
       rows.differentiate(dp, scores, shared_.stats[stage]);
       ds.round([&](int r, int c) { return dp(r, c); });
-      shared_.ds[shared_.ds_channel.stage(count_)].write(ds, group_row() + wave_row());
+      ds_tile(count_).write(ds, group_row() + wave_row());
     }
     if constexpr (!kEarlyDv) start_dv();
   }
@@ -152,17 +175,22 @@ class BackwardGroup {
   DEVICE void start_dq(Part& dq, u32 count) {
     shared_.ds_channel.wait(count);
     if constexpr (kPartColumns > 0)
-      start_product<Sum::kSet, T, kKeys>(dq, shared_.ds[shared_.ds_channel.stage(count)].columns(part_row()),
-                                         shared_.keys.columns(part_column()));
+      start_product<Sum::kSet, T, kKeys>(
+          dq, ds_tile(count).columns(part_row()),
+          kTail ? shared_.keys.columns(part_column(), tail_column()) : shared_.keys.columns(part_column()));
   }
 
   DEVICE void add_dq(Step step, const Part& dq, u32 count) {
     shared_.ds_channel.release(count);
     if constexpr (Config::kDeterministic) shared_.turn_channel.wait(count);
-    if (kPartColumns > 0 && part_column() < Workspace<Config>::kDqColumns)
-      Workspace<Config>(params_, first_slot_ + step.tile, step.head)
-          .dq()
-          .add(dq, part_row() + wave_row(), part_column());
+    const auto sums = Workspace<Config>(params_, first_slot_ + step.tile, step.head).dq();
+    const int row = part_row() + wave_row();
+    if constexpr (kTail > 0) {
+      sums.add(dq.template columns<0, kDivide>(), row, part_column());
+      sums.add(dq.template columns<kDivide, kTail>(), row, tail_column());
+    } else if (kPartColumns > 0 && part_column() < Workspace<Config>::kDqColumns) {
+      sums.add(dq, row, part_column());
+    }
     if constexpr (Config::kDeterministic) {
       wave_sync();
       shared_.turn_channel.release(count);
@@ -174,15 +202,17 @@ class BackwardGroup {
     if (rarely(!live.contains(Range{0, rows}))) {
       (tiles.clear_rows_outside(live, thread_index() - kGroupThreads, 2 * kGroupThreads), ...);
       proxy_fence();
-      named_sync(1, 2 * kGroupThreads);
+      named_sync(kBothGroupsBarrier, 2 * kGroupThreads);
     }
   }
 
+  DEVICE auto& ds_tile(u32 count) const { return shared_.ds[shared_.ds_channel.stage(count)]; }
   DEVICE int group() const { return kMakesBoth ? wave_ / kGroupWaves : kMakesDk; }
   DEVICE int group_row() const { return kMakesBoth ? group() * kGroupRows : 0; }
   DEVICE int wave_row() const { return wave_ % kGroupWaves * 16; }
   DEVICE int part_row() const { return kQueries > kGroupRows ? group() * kGroupRows : 0; }
   DEVICE int part_column() const { return kQueries > kGroupRows ? 0 : group() * kDivide; }
+  DEVICE int tail_column() const { return 2 * kDivide + group() * kTail; }
 
   const AttentionParams& params_;
   Shared& shared_;
