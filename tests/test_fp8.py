@@ -1,6 +1,7 @@
 """The fp8 forward: an fp8 cache under 16-bit queries, and fp8 throughout."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -36,6 +37,16 @@ def verify_all_fp8(backend, tensors, attend=layouts.dense, **options):
 def test_fp8_cache(backend, attend, queries):
     stored, descales = quantised(backend, backend.qkv(2, queries, 300, 4, 2), "kv")
     verify(backend, *stored, attend, train=(), seqused_k=backend.index([300, 131]), causal=True, **descales)
+
+
+@pytest.mark.parametrize(
+    ("d", "dv", "page"), [pytest.param(80, 48, 48, marks=core), (16, 144, 7), pytest.param(256, 256, 16, marks=gpu)]
+)
+def test_decode_from_fp8_pages_at_any_head_dim(backend, d, dv, page):
+    """The window starts within a page."""
+    stored, descales = quantised(backend, backend.qkv(2, 2, 300, 4, 2, d, dv), "kv")
+    options = {"seqused_k": backend.index([300, 131]), "window_size": (200, 0), **descales}
+    verify(backend, *stored, partial(layouts.paged, page=page), train=(), **options)
 
 
 def test_fp8_cache_under_fp16_with_scalar_descales(backend):

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import flash_ck
+from flash_ck.backends.kernels import forward
 from tests.support import layouts, tolerance
-from tests.support.verify import verify
+from tests.support.verify import same_bits, verify
 
 core, gpu = pytest.mark.core, pytest.mark.gpu
 
@@ -18,9 +19,24 @@ def test_decode(backend, num_splits):
     verify(backend, *backend.qkv(4, 1, 900, 8, 2), layouts.cached, train=(), **options)
 
 
+@pytest.mark.parametrize("attend", [layouts.cached, pytest.param(layouts.unified, marks=core)])
+@pytest.mark.parametrize(("lengths", "splits"), [([413, 390, 401], 2), ([413, 200, 401], 5)], ids=["alike", "ragged"])
+def test_the_device_uses_fewer_splits_for_like_lengths(backend, monkeypatch, attend, lengths, splits):
+    """No other test has these shapes, so their plan is made here."""
+    if not backend.has_kernels:
+        pytest.skip("the torch backend never splits")
+    monkeypatch.setattr(forward, "choose_splits", lambda *arguments, ragged: 5 if ragged else 2)
+    qkv = backend.qkv(3, 1, 413, 8, 2)
+    options = {"seqused_k": backend.index(lengths), "learnable_sink": backend.rand(8), "causal": True}
+    if attend is layouts.unified:
+        options["seqused_q"] = backend.index([1, 1, 1])
+    out = verify(backend, *qkv, attend, train=(), **options)["out"]
+    assert [n for n in (2, 5) if same_bits(out, attend(*qkv, num_splits=n, **options)[0])] == [splits]
+
+
 @gpu
 @pytest.mark.parametrize("attend", [layouts.cached, layouts.paged])
-@pytest.mark.parametrize("lengths", [[32768], [8192, 5000, 17, 8191]], ids=str)
+@pytest.mark.parametrize("lengths", [[32768], [8192, 5000, 17, 8191], [8192, 8000] * 16], ids=str)
 def test_decode_from_long_caches(backend, attend, lengths):
     qkv = backend.qkv(len(lengths), 1, max(lengths), 16, 4, 128)
     verify(backend, *qkv, attend, train=(), seqused_k=backend.index(lengths), causal=True)

@@ -74,6 +74,7 @@ constexpr void fields(const AttentionParams& self, auto&& visit) {
   FIELD(max_queries);
   FIELD(counter_slot);
   FIELD(splits);
+  FIELD(splits_if_alike);
   FIELD(dout);
   FIELD(dlse);
   FIELD(dq);

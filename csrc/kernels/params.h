@@ -69,6 +69,7 @@ struct AttentionParams {
   // The forward pass splits the keys, and then `out` and `lse` are fp32 partial results. The backward pass splits each
   // KV head's query heads, and then `dk` and `dv` are.
   int splits;
+  int splits_if_alike;  // if not 0: how many of them get keys when the entries of `keys.used` are nearly equal
 
   View dout, dlse, dq, dk, dv, dbias, delta;
   float* statistics;  // workspaces, by query tile

@@ -29,6 +29,8 @@ def _refusal(problem: Problem, target: Target, tiling: Tiling) -> str | None:
         return f"it is for {'fp8' if tiling.fp8 else '16-bit'} products"
     if tiling.shared_kib > target.shared_kib:
         return f"it needs {tiling.shared_kib} KiB of shared memory, and {target.arch} has {target.shared_kib}"
+    if tiling.widens_late and problem.cache_dtype == problem.dtype:
+        return "it is for an fp8 cache under a 16-bit q"
     if tiling.pipeline == "portable" and tiling.stages > 2 and _reworks_values(problem):
         return "these values go through registers, which hold one tile and not several"
     if tiling.pipeline == "hopper":

@@ -14,6 +14,7 @@ from flash_ck.rtc.tiling import Tiling
 _GROUP_THREADS, _GROUP_ROWS = 128, 64  # of a Hopper warpgroup
 _SWIZZLE_BYTES = 128
 _STORED_ROWS = 16  # a wave stores its own
+_PAGE_RUN = 16  # it divides every tile of keys, and the page sizes that servers use
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +133,13 @@ class Solution:
         problem = self.problem
         return self._tiling.stages_output and problem.op == "fwd" and self.packed_heads == 1
 
+    @property
+    def _page_run(self) -> int:
+        """The keys that share a look at the block table. Only a lone wave has lanes that copy several rows of a run."""
+        if not (page_size := self.problem.page_size):
+            return 0
+        return _PAGE_RUN if self._tiling.waves == 1 and page_size % _PAGE_RUN == 0 else 1
+
     @cached_property
     def _kernel(self) -> Kernel:
         problem, tiling, backward = self.problem, self._tiling, self.problem.op == "bwd"
@@ -161,6 +169,7 @@ class Solution:
         else:
             values |= {"kWaves": tiling.waves, "kOccupancy": tiling.occupancy, "kAsync": tiling.asynchronous}
             values["kOnDemand"] = tiling.on_demand
+            values["kPageRun"] = self._page_run
         if backward:
             summed = problem.bias_gradient == "summed"
             types["BiasGradient"] = problem.bias_gradient and ("float32" if summed else problem.bias_dtype)
@@ -180,6 +189,7 @@ class Solution:
                 "kDescale": problem.descale,
                 "kColumnMajorValues": problem.column_major_values,
                 "kPackedHeads": self.packed_heads,
+                "kWidensLate": tiling.widens_late,
                 "kQueriesInRegisters": tiling.queries_in_registers,
             }
         direction = "backward" if backward else "forward"

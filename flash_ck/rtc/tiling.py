@@ -28,6 +28,7 @@ class Tiling:
     occupancy: int = 1  # sets the register budget: waves for each SIMD on AMD, blocks for each SM on NVIDIA
 
     queries_in_registers: bool = False  # forward
+    widens_late: bool = False  # forward, on NVIDIA: an fp8 cache is widened by each wave, after shared memory
     takes_turns: bool = False  # Hopper's forward: ping-pong between the warpgroups
     stages_output: bool = False  # Hopper's forward: out leaves through shared memory and the copy engine
 
@@ -48,6 +49,13 @@ class Tiling:
             if option.compare and value != option.default:
                 words.append(option.name if value is True else f"{option.name}={value}")
         return " ".join(words)
+
+    @property
+    def resident_blocks(self) -> int:
+        """About how many blocks a compute unit runs at once."""
+        if self.pipeline == "hopper" or self.widens_late:
+            return self.occupancy
+        return max((4 if self.stages > 2 else 8) // self.waves, 1)
 
 
 @dataclass(frozen=True)

@@ -65,15 +65,15 @@ def test_row(use_backend, name, target, op, tier, tiling, variant):
     if tiling.shared_kib > find_target(target).shared_kib or (tiling.fp8 and not find_target(target).fp8):
         pytest.skip(f"the row is for others of {target}'s family")
     backend = use_backend(name)
-    make_options, less = VARIANTS["causal" if tiling.fp8 else variant]
+    make_options, less = VARIANTS["causal" if tiling.fp8 or tiling.widens_late else variant]
     # The tile's own loop goes round its stages, and both of its edges are ragged.
     turns = max(tiling.stages + 1, 3)
     sq, sk = (
         (tiling.queries + 5, turns * tiling.keys + 7) if op == "fwd" else (turns * tiling.queries + 5, tiling.keys + 7)
     )
     tensors = backend.qkv(1, sq, sk, 2, 1, tier.head_dim - less[0], tier.value_dim - less[1])
-    if tiling.fp8:
-        tensors = [x.to(backend.fp8) for x in tensors]
+    narrow = "qkv" if tiling.fp8 else "kv" if tiling.widens_late else ""
+    tensors = [x.to(backend.fp8) if name in narrow else x for name, x in zip("qkv", tensors, strict=True)]
 
     def chooser(solutions):
         if (solutions[0].problem.op == "bwd") != (op == "bwd"):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/band.h"
+#include "tile/wave.h"
 
 namespace flash_ck {
 
@@ -82,6 +83,18 @@ DEVICE int longest_first(const Sequences& keys, int batch, int rank) {
   return found % kMost;
 }
 
+// Whether no sequence has an eighth more keys than the mean.
+DEVICE bool lengths_are_alike(const Sequences& keys, int batch) {
+  float longest = 0, total = 0;
+  NO_UNROLL
+  for (int entry = lane_index(); entry < batch; entry += kWaveSize) {
+    const float length = keys.used[entry];
+    longest = max_number(longest, length);
+    total += length;
+  }
+  return wave_any(max_lanes<kWaveSize>(longest) * batch <= sum_lanes<kWaveSize>(total) * 1.125f);
+}
+
 // One of `parts` nearly equal parts.
 DEVICE Range part_of(Range whole, u32 part, u32 parts) {
   const u32 size = whole.size() / parts, larger = whole.size() % parts;
@@ -96,7 +109,8 @@ struct ForwardWork {
 
   Sequence sequence;
   Band band;
-  int head, kv_head, split;
+  int head, kv_head;
+  int split, splits;
   int first_query;
   int first_output;  // the token of `out` that query 0 goes to
   Range key_tiles;
@@ -108,15 +122,21 @@ struct ForwardWork {
   }
 
   static DEVICE ForwardWork find(const AttentionParams& params, u32 index) {
-    const u32 head_groups = params.heads / Config::kPackedHeads, heads = head_groups * params.splits;
+    // Requests of like lengths end together without being cut up so finely. The items that are left over have no work.
+    const bool alike =
+        Config::kSplit && Config::kFewQueries && params.splits_if_alike && lengths_are_alike(params.keys, params.batch);
+    ForwardWork work{};
+    work.splits = alike ? params.splits_if_alike : params.splits;
+    if (alike && index >= u32(params.work_items) / params.splits * work.splits) return work;
+
+    const u32 head_groups = params.heads / Config::kPackedHeads, heads = head_groups * work.splits;
     // A launch for a batch's short sequences has one tile for each, and so need not search.
     const bool one_tile = params.max_queries <= kTileQueries;
     Item item = one_tile ? Item{int(index / heads) - 1, int(index % heads), 0, 1}
                          : find_item<Config::kDies>(params.queries, params.batch, heads, params.heads_per_sweep,
                                                     kTileQueries, index, params.batch_first);
-    if (Config::kFewQueries && (one_tile || !params.queries.offsets))
+    if (Config::kFewQueries && !alike && (one_tile || !params.queries.offsets))
       item.sequence = longest_first(params.keys, params.batch, item.sequence);
-    ForwardWork work;
     work.sequence = find_sequence<Config::kPaged>(params, item.sequence);
     work.band = Band::of(params, work.sequence);
     work.head = item.head % head_groups * Config::kPackedHeads;
@@ -129,7 +149,7 @@ struct ForwardWork {
     work.first_output =
         one_tile && Config::kSplit ? (item.sequence + 1) * params.max_queries : work.sequence.queries.first;
     work.key_tiles = work.band.keys_of({work.first_query, work.first_query + kTileQueries}).tiles(Config::kKeys);
-    if constexpr (Config::kSplit) work.key_tiles = part_of(work.key_tiles, work.split, params.splits);
+    if constexpr (Config::kSplit) work.key_tiles = part_of(work.key_tiles, work.split, work.splits);
     return work;
   }
 };

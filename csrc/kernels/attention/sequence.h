@@ -12,6 +12,11 @@ DEVICE T* locate(const View& view, int batch, int head, int token = 0) {
   return static_cast<T*>(view.data) + batch * view.batch + head * view.head + token * view.token;
 }
 
+template <class T>
+DEVICE const T* advanced(const T* pointer, u64 bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(pointer) + bytes);
+}
+
 // One side of a sequence: `capacity` slots from token `first` of batch entry `entry`, of which `length` are live.
 struct Span {
   int entry, first, capacity, length;
@@ -84,33 +89,66 @@ DEVICE PageSlot find_page(const Cache& cache, int entry, u32 key) {
 
 // The rows of one head of a sequence. A token outside `live` gives the nearest live row in its place: the mask gives
 // that row no weight, and so dead memory, which may hold NaN, is never read.
-template <class T, bool kPaged = false>
+//
+// With pages, kPageRun divides their size, and so the rows of each such run need one look at the table between them.
+template <class T, int kPageRun = 0>
 class TokenRows {
  public:
   DEVICE TokenRows(const View& view, const Span& span, int head, Range live, const Cache& cache = {})
-      : origin_(kPaged ? locate<const T>(view, 0, head) : span.token<const T>(view, head)),
+      : origin_(kPageRun ? locate<const T>(view, 0, head) : span.token<const T>(view, head)),
         token_bytes_(view.token * sizeof(T)),
         page_stride_(view.batch),
         entry_(span.entry),
         live_(live),
         cache_(cache) {}
 
-  DEVICE const T* operator()(int token) const {
-    u32 slot = clamp(token, live_.begin, live_.end - 1);
-    const T* origin = origin_;
-    if constexpr (kPaged) {
-      const PageSlot found = find_page(cache_, entry_, slot);
-      origin += min<u32>(found.page, cache_.entry_count - 1) * page_stride_;
-      slot = found.slot;
-    }
-    return reinterpret_cast<const T*>(reinterpret_cast<const char*>(origin) + u64(slot) * token_bytes_);
+  DEVICE const T* operator()(int token, u32 bytes = 0) const {
+    const u32 live = nearest_live(token);
+    return at(page_of(live), live, bytes);
   }
 
+  // `rows(i, bytes)` of the tile that starts at token `first`.
+  template <int kRows>
   DEVICE auto from(int first) const {
-    return [this, first](int row) { return (*this)(first + row); };
+    if constexpr (kPageRun > 1) {
+      static_assert(kRows % kPageRun == 0);
+      Page pages[kRows / kPageRun];
+      UNROLL
+      for (int i = 0; i < kRows / kPageRun; ++i) pages[i] = page_of(nearest_live(first + i * kPageRun));
+      return [this, first, pages](u32 row, u32 bytes) {
+        Page page = pages[0];
+        UNROLL
+        for (int i = 1; i < kRows / kPageRun; ++i) {
+          const Page later = pages[i];  // read either way, or the compiler would index the array, in scratch memory
+          if (row >= i * kPageRun) page = later;
+        }
+        return at(page, nearest_live(first + row), bytes);
+      };
+    } else {
+      return [this, first](u32 row, u32 bytes) { return (*this)(first + row, bytes); };
+    }
   }
 
  private:
+  // Without pages, the sequence is one.
+  struct Page {
+    const T* origin;
+    u32 first_token;
+  };
+
+  DEVICE u32 nearest_live(int token) const { return clamp(token, live_.begin, live_.end - 1); }
+
+  DEVICE Page page_of(u32 token) const {
+    if constexpr (kPageRun == 0) return {origin_, 0};
+    const PageSlot found = find_page(cache_, entry_, token);
+    return {origin_ + min<u32>(found.page, cache_.entry_count - 1) * page_stride_, token - found.slot};
+  }
+
+  // The bytes go in first, which keeps that sum out of the loops.
+  DEVICE const T* at(Page page, u32 token, u32 bytes) const {
+    return advanced(advanced(page.origin, bytes), u64(token - page.first_token) * token_bytes_);
+  }
+
   const T* origin_;
   u32 token_bytes_;  // the host sees that it fits, so that an address is one multiply-add
   i64 page_stride_;

@@ -84,7 +84,14 @@ class ForwardRows {
       const auto totals = softmax_.template finish<kPresent<Sink>>(r, sink(r));
       normalisers.of[r] = totals.normaliser * gain;
       float* lse = destination<float>(params_.lse, r);
-      if (lse && Scores::lane_column() == 0) *lse = is_live(r) ? totals.lse : -kInfinity;
+      if (!lse || Scores::lane_column() != 0) continue;
+      *lse = is_live(r) ? totals.lse : -kInfinity;
+      if constexpr (Config::kSplit && Config::kFewQueries) {
+        // The splits that no block takes are marked as having seen no key.
+        NO_UNROLL
+        for (int ahead = work_.splits; work_.split + ahead < params_.splits; ahead += work_.splits)
+          lse[ahead * params_.lse.split] = -kInfinity;
+      }
     }
     return normalisers;
   }

@@ -98,6 +98,13 @@ DEVICE u32 widen_fp8(u32 word) {
                    Fp8<From>::widen(word >> (kHigh ? 24 : 8) & 0xff));
 }
 
+// All eight values of two words.
+template <class T, class From>
+DEVICE Words<4> widen_fp8(u32 first, u32 second) {
+  return Words<4>{widen_fp8<T, From, false>(first), widen_fp8<T, From, true>(first), widen_fp8<T, From, false>(second),
+                  widen_fp8<T, From, true>(second)};
+}
+
 // Transposes a 4 x 4 matrix of bytes.
 DEVICE Words<4> transpose_bytes(const Words<4>& rows) {
   const u32 a = permute_bytes<0x5140>(rows[0], rows[1]), b = permute_bytes<0x7362>(rows[0], rows[1]);

@@ -1,6 +1,6 @@
 // Copies of a tile from global to shared memory, by a whole block, in two steps with the products between them:
-// `fetch` starts the loads and `commit` ends them. `rows(i)` points to row i, which has kColumns elements; the tile's
-// other columns become zeros.
+// `fetch` starts the loads and `commit` ends them. `rows(i, bytes)` points so far into row i, which has kColumns
+// elements; the tile's other columns become zeros.
 #pragma once
 
 #include "tile/shared_tile.h"
@@ -19,7 +19,7 @@ struct Deal {
   // Calls `visit(pass, line, cell)`.
   template <class Visit>
   static DEVICE void for_each(Visit visit) {
-    const u32 thread = thread_index(), down = thread / kAcross;
+    const u32 thread = u32(thread_index()) % kThreads, down = thread / kAcross;
     UNROLL
     for (int i = 0; i < kLinePasses; ++i) {
       const int line = kLaps > 1 ? down % kLines : i * kDown + down;
@@ -52,7 +52,7 @@ class StagedCopy {
     Cells::for_each([&](int pass, int line, int cell) {
       UNROLL
       for (int i = 0; i < kStack; ++i) {
-        const Source* source = rows(row(line, i)) + cell * kWidth;
+        const Source* source = rows(row(line, i), cell * sizeof(Words<4>));
         held_[pass][i] = kColumns == Tile::kColumns || cell * kWidth < kColumns
                              ? *reinterpret_cast<const Words<4>*>(source)
                              : Words<4>{};
@@ -83,13 +83,10 @@ class StagedCopy {
   }
 
   static DEVICE Words<4> widen(const Words<4>& words, int part) {
-    if constexpr (kWidening == 1) {
+    if constexpr (kWidening == 1)
       return words;
-    } else {
-      const u32 low = words[2 * part], high = words[2 * part + 1];
-      return Words<4>{widen_fp8<T, Source, false>(low), widen_fp8<T, Source, true>(low),
-                      widen_fp8<T, Source, false>(high), widen_fp8<T, Source, true>(high)};
-    }
+    else
+      return widen_fp8<T, Source>(words[2 * part], words[2 * part + 1]);
   }
 
   static DEVICE void store_transposed(Tile& tile, const Words<4> (&stack)[kStack], int place, int column) {
@@ -133,7 +130,8 @@ class AsyncCopy {
     if constexpr (kAsyncCopyScatters) {
       Deal<Tile::kRows, Tile::kColumns / kWidth, kThreads, 8>::for_each([&](int, int row, int cell) {
         const int column = cell * kWidth;
-        async_copy(tile.plain.at(row, column), rows(row) + column, kColumns < Tile::kColumns && column >= kColumns);
+        async_copy(tile.plain.at(row, column), rows(row, column * sizeof(T)),
+                   kColumns < Tile::kColumns && column >= kColumns);
       });
     } else {
       // Lanes land side by side, so the block sweeps the whole image, and fills its padding with the row's last cell.
@@ -145,7 +143,7 @@ class AsyncCopy {
         if (first + kThreads > kCells && cell >= kCells) continue;
         const int row = Tile::Mma::shared_row(cell / kRowCells),
                   column = min<int>(cell % kRowCells * kWidth, kColumns - kWidth);
-        async_copy(tile.plain.elements + cell * kWidth, rows(row) + column);
+        async_copy(tile.plain.elements + cell * kWidth, rows(row, column * sizeof(T)));
       }
     }
   }

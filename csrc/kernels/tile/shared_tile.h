@@ -8,12 +8,14 @@ namespace flash_ck {
 // A column is spread over all the banks in one of two ways.
 //   Padding: rows lie an odd number of units apart. A unit is what the lanes that are served together read of one row:
 //     16 bytes, or twice that where a wave reads four columns of a block.
-//   Swizzling: in each 128-byte line, row r has its units permuted by xor with r % 8. This is for NVIDIA's asynchronous
-//     copy, which fetches half as many sectors again when a line straddles two lines of shared memory.
+//   Swizzling: in each 128-byte line, row r has its units permuted by xor with r % 8; or, where rows are made of half
+//     lines, with r / 2 % 4. This is for NVIDIA's asynchronous copy, which fetches half as many sectors again when a
+//     line straddles two lines of shared memory.
 template <class Mma, int kRows, int kColumns, bool kMaySwizzle = false>
 struct SharedMatrix {
   using T = typename Mma::Element;
-  static constexpr int kUnit = (kWaveSize == 4 * Mma::kSize ? 32 : 16) / sizeof(T), kLine = 128 / sizeof(T);
+  static constexpr int kUnit = (kWaveSize == 4 * Mma::kSize ? 32 : 16) / sizeof(T);
+  static constexpr int kLineRows = kColumns * sizeof(T) % 128 == 0 ? 1 : 2, kLine = 128 / kLineRows / sizeof(T);
   static constexpr bool kSwizzled = kMaySwizzle && kAsyncCopyScatters && kColumns % kLine == 0;
   static constexpr int kStride = kColumns + (kSwizzled ? 0 : kUnit);
   static_assert(kColumns % (2 * kUnit) == 0);
@@ -21,7 +23,7 @@ struct SharedMatrix {
   alignas(kSwizzled ? 128 : 16) T elements[kRows * kStride];
 
   static DEVICE constexpr int offset(int row, int column) {
-    return Mma::shared_row(row) * kStride + (kSwizzled ? column ^ u32(row) % 8 * kUnit : column);
+    return Mma::shared_row(row) * kStride + (kSwizzled ? column ^ u32(row) % 8 / kLineRows * kUnit : column);
   }
   DEVICE T* at(int row, int column) { return elements + offset(row, column); }
 
@@ -63,22 +65,22 @@ struct SharedMatrix {
 enum class Images { kPlain, kTransposed, kBoth };
 
 // Bases, and not [[no_unique_address]] members: NVRTC 13.0 puts those at offsets that disagree with its own sizeof.
-template <class Mma, int kRows, int kColumns, Images kImages>
+template <class Mma, int kRows, int kColumns, Images kImages, bool kMaySwizzle>
 struct TileImages {
-  SharedMatrix<Mma, kRows, kColumns, true> plain;
+  SharedMatrix<Mma, kRows, kColumns, kMaySwizzle> plain;
   SharedMatrix<Mma, kColumns, kRows> transposed;
 };
-template <class Mma, int kRows, int kColumns>
-struct TileImages<Mma, kRows, kColumns, Images::kPlain> {
-  SharedMatrix<Mma, kRows, kColumns, true> plain;
+template <class Mma, int kRows, int kColumns, bool kMaySwizzle>
+struct TileImages<Mma, kRows, kColumns, Images::kPlain, kMaySwizzle> {
+  SharedMatrix<Mma, kRows, kColumns, kMaySwizzle> plain;
 };
-template <class Mma, int kRows, int kColumns>
-struct TileImages<Mma, kRows, kColumns, Images::kTransposed> {
+template <class Mma, int kRows, int kColumns, bool kMaySwizzle>
+struct TileImages<Mma, kRows, kColumns, Images::kTransposed, kMaySwizzle> {
   SharedMatrix<Mma, kColumns, kRows> transposed;
 };
 
-template <class MmaType, int kRowCount, int kColumnCount, Images kImages = Images::kPlain>
-struct SharedTile : TileImages<MmaType, kRowCount, kColumnCount, kImages> {
+template <class MmaType, int kRowCount, int kColumnCount, Images kImages = Images::kPlain, bool kMaySwizzle = true>
+struct SharedTile : TileImages<MmaType, kRowCount, kColumnCount, kImages, kMaySwizzle> {
   using Mma = MmaType;
   using T = typename Mma::Element;
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;

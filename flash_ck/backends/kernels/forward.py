@@ -1,6 +1,7 @@
 """Plans the forward pass: which tiles, how many splits, and the launches that follow."""
 
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -44,12 +45,11 @@ def packs_heads(seqlen_q: int, *, dropout: bool, paged: bool) -> bool:
     return not dropout and (seqlen_q <= 256 or paged)
 
 
-def choose_splits(solution: Solution, tiles: int, keys: int, units: int, ragged: bool) -> int:
+def choose_splits(solution: Solution, tiles: int, keys: int, units: int, *, ragged: bool) -> int:
     """How many ways to split `keys`, so that `tiles` fill the GPU."""
-    tiling = solution._tiling
-    resident = 1 if tiling.pipeline == "hopper" else max((4 if tiling.stages > 2 else 8) // tiling.waves, 1)
+    resident = solution._tiling.resident_blocks
     one_round = units * resident
-    if tiling.suits.rows is None:
+    if solution._tiling.suits.rows is None:
         return min(max(min(one_round // tiles, keys // 512), 1), MAX_SPLITS)
     # Few queries are bound by memory, and fastest as one round of blocks, which need no combining if unsplit. But a few
     # blocks cannot draw the whole bandwidth, so where some would end late, it takes several rounds of short ones.
@@ -95,12 +95,18 @@ class _Forward:
         one_tile = max_queries != UNLIMITED
         slots = sizes.batch + 2 if one_tile else sizes.query_slots(solution.tile_queries)
         # The partial results of a mixed batch have room for its short sequences alone.
-        splits = 1 if min_queries else call.num_splits or self._splits(solution, one_tile, slots)
+        splits, if_alike = (1 if min_queries else call.num_splits), 0
+        if not splits:
+            splits, if_alike = self._splits(solution, one_tile, slots)
         head_bytes = self.longest_k * (call.k.size(-1) + call.v.size(-1)) * call.k.itemsize
         sharing = head_groups // sizes.kv_heads
         sweep = describe.heads_per_sweep(call, planner.device.target, head_bytes=head_bytes, sharing=sharing)
         arguments = self.arguments.copy(
-            splits=splits, min_queries=min_queries, max_queries=max_queries, heads_per_sweep=sweep
+            splits=splits,
+            splits_if_alike=if_alike,
+            min_queries=min_queries,
+            max_queries=max_queries,
+            heads_per_sweep=sweep,
         )
 
         if splits == 1:
@@ -125,7 +131,8 @@ class _Forward:
         mapped = {"q": self.call.q, "k": self.call.k, "v": self.call.v, "out": self.out}
         self.planner.launch_solution(solution, arguments, items, mapped)
 
-    def _splits(self, solution: Solution, one_tile: bool, slots: int) -> int:
+    def _splits(self, solution: Solution, one_tile: bool, slots: int) -> tuple[int, int]:
+        """How many splits; and how many of them to use if the device finds the lengths alike, or 0 for all."""
         call, batch = self.call, self.sizes.batch
         live_slots = batch if one_tile else min(slots, batch * -(-self.longest_q // solution.tile_queries))
         tiles = max(live_slots, 1) * self.sizes.heads // solution.packed_heads
@@ -133,4 +140,6 @@ class _Forward:
         if call.window_left >= 0 and call.window_right >= 0:
             keys = min(keys, call.window_left + call.window_right + solution.tile_queries)
         ragged = batch > 1 and any(t is not None for t in (call.seqused_k, call.cu_seqlens_k, call.leftpad_k))
-        return choose_splits(solution, tiles, keys, self.planner.device.units, ragged)
+        choose = partial(choose_splits, solution, tiles, keys, self.planner.device.units)
+        splits, if_alike = choose(ragged=ragged), choose(ragged=False)
+        return splits, if_alike if if_alike < splits and call.seqused_k is not None and call.leftpad_k is None else 0

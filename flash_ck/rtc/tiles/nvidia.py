@@ -8,6 +8,9 @@ _streamed = partial(Tiling, stages=2, asynchronous=True)
 _held = partial(_streamed, queries_in_registers=True)
 # A block of one wave needs no barrier between waves, and four of them keep an SM's share of the memory busy.
 _decode = partial(_held, queries=16, waves=1, stages=3, suits=DECODE)
+# Widening keeps these waves busy. Their occupancy is what the registers allow, and a multiple of an SM's four
+# schedulers: with a third wave on some of them and not on others, a round of blocks took a fifth longer.
+_decode_fp8 = partial(_decode, stages=2, widens_late=True)
 # Values that go through registers have one tile in flight, so more stages would only cost blocks.
 _decode_reworked = partial(Tiling, queries=16, waves=1, queries_in_registers=True, suits=Suits(rows=16, reworked=True))
 
@@ -15,6 +18,7 @@ AMPERE = Tables(
     forward=(
         tier(
             64,
+            _decode_fp8(keys=64, occupancy=12),
             _decode_reworked(keys=32),
             _decode(keys=64),
             _held(queries=64, keys=64, suits=SHORT),
@@ -23,6 +27,7 @@ AMPERE = Tables(
         ),
         tier(
             128,
+            _decode_fp8(keys=32, occupancy=8),
             _decode_reworked(keys=32),
             _decode(keys=32),
             _held(queries=64, keys=64, suits=SHORT),
@@ -31,6 +36,7 @@ AMPERE = Tables(
         ),
         tier(
             256,
+            _decode_fp8(keys=16, occupancy=8),
             _decode_reworked(keys=16, queries_in_registers=False, fp8=False),
             _decode(keys=16, queries_in_registers=False),
             _streamed(queries=64, keys=32, suits=SHORT),

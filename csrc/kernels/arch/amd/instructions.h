@@ -47,6 +47,7 @@ DEVICE u32 shuffle_xor(u32 x) {
 DEVICE void schedule_fence() { __builtin_amdgcn_sched_barrier(0); }
 // A wave's value, whose origin the compiler forgets: it cannot then keep a register for each sum that uses it.
 DEVICE int opaque(int x) {
+  x = wave_uniform(x);  // free if the compiler knows that already; if it does not, the constraint would crash it
   asm volatile("" : "+s"(x));
   return x;
 }

@@ -84,7 +84,9 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
 template <class T, bool kHigh>
 DEVICE u32 widen_native_fp8(u32 word) {
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(kHigh ? word >> 16 : word)));
+  u16 halves[2];  // split by `mov`, which ptxas folds into the conversion, as it does not fold a shift
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[kHigh]));
   if constexpr (kSame<T, f16>)
     return pair;
   else

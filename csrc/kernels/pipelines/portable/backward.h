@@ -38,6 +38,9 @@ struct PortableBackward {
   using GradientTile = SharedTile<Product, kQueries, kWidth, kStreamImages>;
   using KeyTile = SharedTile<Product, kKeys, kDepth>;
   using ValueTile = SharedTile<Product, kKeys, kWidth>;
+  // It is not copied into, so it is swizzled only where that needs no more arithmetic than its lanes' one xor.
+  using DsTile = SharedTile<Product, kKeys, kQueries, Product::kReadsTransposed ? Images::kPlain : Images::kTransposed,
+                            kQueries % 64 == 0>;
 
   struct Stage {
     QueryTile queries;
@@ -46,7 +49,7 @@ struct PortableBackward {
   };
   struct Shared {
     Stage stages[kStages];
-    SharedTile<Product, kKeys, kQueries, Product::kReadsTransposed ? Images::kPlain : Images::kTransposed> ds;
+    DsTile ds;
     If<!Config::kKeysInRegisters, KeyTile> keys;
     If<!Config::kKeysInRegisters, ValueTile> values;
   };
@@ -87,8 +90,8 @@ struct PortableBackward {
         : shared_(shared), first_row_(first_row) {
       TileCopy<KeyTile, T, Config::kHeadDim, kThreads, Config::kAsync> key_copy;
       TileCopy<ValueTile, T, Config::kValueDim, kThreads, Config::kAsync> value_copy;
-      key_copy.fetch(shared.keys, keys.from(first_key));
-      value_copy.fetch(shared.values, values.from(first_key));
+      key_copy.fetch(shared.keys, keys.template from<kKeys>(first_key));
+      value_copy.fetch(shared.values, values.template from<kKeys>(first_key));
       key_copy.commit(shared.keys);
       value_copy.commit(shared.values);
     }
@@ -115,8 +118,8 @@ struct PortableBackward {
       auto rows = [&](const View& view) {
         return TokenRows<T>(view, work_.sequence.queries, step.head, work_.band.live_queries());
       };
-      queries_.fetch(stage.queries, rows(params_.q).from(step.first_query()));
-      dout_.fetch(stage.dout, rows(params_.dout).from(step.first_query()));
+      queries_.fetch(stage.queries, rows(params_.q).template from<kQueries>(step.first_query()));
+      dout_.fetch(stage.dout, rows(params_.dout).template from<kQueries>(step.first_query()));
       const Stats* stats = Workspace<Config>(params_, work_.slot(step), step.head).statistics();
       stats_ = reinterpret_cast<const Words<4>*>(stats)[min(thread_index(), kStatsCells - 1)];
       if constexpr (Config::kAsync) async_commit();

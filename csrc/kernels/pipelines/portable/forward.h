@@ -4,7 +4,7 @@
 
 #include "pipelines/forward_rows.h"
 #include "tile/copy.h"
-#include "tile/operands.h"
+#include "tile/paired.h"
 
 namespace flash_ck {
 
@@ -23,14 +23,19 @@ struct PortableForward {
   // Tiles in flight. Registers hold one, and an asynchronous copy needs a stage to land in.
   static constexpr int kAhead = Config::kOnDemand ? 0 : Config::kAsync ? kStages - 1 : 1;
   static_assert(!Config::kAsync || kAhead >= 1);
+  // An fp8 cache that is widened late is copied as if each two of its elements were one T.
+  static constexpr int kPairing = Config::kWidensLate ? 2 : 1;
+  static_assert(!Config::kWidensLate || (Config::kAsync && Config::kQueriesInRegisters));
+  using Copied = If<Config::kWidensLate, T, Stored>;
 
   using Scores = Fragment<Config::kBlockSize, kWaveRows, kKeys>;
-  using Sums = Fragment<Config::kBlockSize, kWaveRows, kWidth>;
+  using PlainSums = Fragment<Config::kBlockSize, kWaveRows, kWidth>;
+  using Sums = If<Config::kWidensLate, PairedSums<PlainSums>, PlainSums>;
   using Rows = ForwardRows<Config, Scores>;
   using QueryTile = SharedTile<Product, Config::kQueries, kDepth>;
-  using KeyTile = SharedTile<Product, kKeys, kDepth>;
+  using KeyTile = SharedTile<Product, kKeys, kDepth / kPairing>;
   using ValueTile =
-      SharedTile<Product, kKeys, kWidth,
+      SharedTile<Product, kKeys, kWidth / kPairing,
                  Product::kReadsTransposed && !Config::kColumnMajorValues ? Images::kPlain : Images::kTransposed>;
 
   struct Shared {
@@ -46,18 +51,19 @@ struct PortableForward {
         : params_(params),
           work_(work),
           shared_(shared),
-          key_rows_(params.k, work.sequence.keys, work.kv_head, work.band.live_keys(), params.cache),
-          value_rows_(params.v, work.sequence.keys, work.kv_head, work.band.live_keys(), params.cache) {}
+          live_(work.band.live_keys()),
+          key_rows_(params.k, work.sequence.keys, work.kv_head, live_, params.cache),
+          value_rows_(params.v, work.sequence.keys, work.kv_head, live_, params.cache) {}
 
     DEVICE void fetch(int tile, int stage) {
       if (kAhead == 0 || tile >= work_.key_tiles.begin) {
         const int first = tile * kKeys;
-        keys_.fetch(shared_.keys[stage], key_rows_.from(first));
+        keys_.fetch(shared_.keys[stage], key_rows_.template from<kKeys>(first));
         if constexpr (Config::kColumnMajorValues)
           values_.fetch(work_.sequence.keys.template token<const T>(params_.v, work_.kv_head, first), params_.v.column,
-                        work_.band.live_keys() - first);
+                        live_ - first);
         else
-          values_.fetch(shared_.values[stage], value_rows_.from(first));
+          values_.fetch(shared_.values[stage], value_rows_.template from<kKeys>(first));
       }
       if constexpr (Config::kAsync) async_commit();
     }
@@ -72,25 +78,40 @@ struct PortableForward {
     const Params& params_;
     const Work& work_;
     Shared& shared_;
-    TokenRows<Stored, Config::kPaged> key_rows_, value_rows_;
-    TileCopy<KeyTile, Stored, Config::kHeadDim, kThreads, Config::kAsync> keys_;
+    Range live_;
+    TokenRows<Stored, Config::kPageRun> key_rows_, value_rows_;
+    TileCopy<KeyTile, Copied, Config::kHeadDim / kPairing, kThreads, Config::kAsync> keys_;
     If<Config::kColumnMajorValues, ColumnMajorCopy<ValueTile, Stored, Config::kValueDim, kThreads>,
-       TileCopy<ValueTile, Stored, Config::kValueDim, kThreads, Config::kAsync>>
+       TileCopy<ValueTile, Copied, Config::kValueDim / kPairing, kThreads, Config::kAsync>>
         values_;
     static_assert(kAhead <= 1 || !(decltype(keys_)::kStaged || decltype(values_)::kStaged), "registers hold one tile");
   };
 
   static DEVICE auto load_queries(const Params& params, const Work& work, const Rows& rows, Shared& shared) {
     if constexpr (Config::kQueriesInRegisters) {
-      Operands<Product, kWaveRows, kDepth> queries;
+      If<Config::kWidensLate, PairedOperands<Product, kWaveRows, kDepth>, Operands<Product, kWaveRows, kDepth>> queries;
       queries.template load<Config::kHeadDim>([&](int r) { return rows.query_row(r); });
       return queries;
     } else {
       TileCopy<QueryTile, T, Config::kHeadDim, kThreads, Config::kAsync> copy;
-      copy.fetch(shared.queries, [&](int row) { return Rows::query_row_of(params, work, row); });
+      copy.fetch(shared.queries,
+                 [&](int row, u32 bytes) { return advanced(Rows::query_row_of(params, work, row), bytes); });
       copy.commit(shared.queries);
       return shared.queries.rows(wave_index() * kWaveRows);
     }
+  }
+
+  static DEVICE auto operands_of_keys(const KeyTile& keys) {
+    if constexpr (Config::kWidensLate)
+      return PairedRows<Product, Stored, kKeys, kDepth>(keys);
+    else
+      return keys.rows();
+  }
+  static DEVICE auto operands_of_values(const ValueTile& values) {
+    if constexpr (Config::kWidensLate)
+      return PairedColumns<Product, Stored, kWidth, kKeys>(values);
+    else
+      return values.columns();
   }
 
   static DEVICE void attend(const Params& params, const Work& work, Rows& rows, Sums& sums, Shared& shared) {
@@ -113,14 +134,14 @@ struct PortableForward {
         rows.draw();
         Scores scores;
         scores.clear();
-        multiply<Product, kDepth>(scores, queries, shared.keys[stage].rows());
+        multiply<Product, kDepth>(scores, queries, operands_of_keys(shared.keys[stage]));
 
         rows.weigh(scores);
         rows.rescale(sums);
 
         Operands<Product, kWaveRows, kKeys> weights;
         weights.round([&](int r, int c) { return scores(r, c); });
-        multiply<Product, kKeys>(sums, weights, shared.values[stage].columns());
+        multiply<Product, kKeys>(sums, weights, operands_of_values(shared.values[stage]));
       }
       if constexpr (kStages == 1) block_sync();
     }
