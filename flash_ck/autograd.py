@@ -69,7 +69,11 @@ def _gradients(
 
     if shape is not None:
         dq, dk, dv = dq if shape[-3] == 2 else None, packed, None
-    dsink = _sink_gradient(call.sink, lse, delta) if with_dsink and call.sink is not None else None
+    dsink = None
+    if with_dsink and call.sink is not None:
+        if out.dtype == torch.float16 and dout is not None:
+            delta = delta + _lost_to_subnormals(call, out, lse, dout)
+        dsink = _sink_gradient(call.sink, lse, delta)
     return dq, dk, dv, dbias if with_dbias else None, dsink
 
 
@@ -84,6 +88,19 @@ def _refuse_forward_only(call: Attention) -> None:
 def _share(logit: Tensor, lse: Tensor) -> Tensor:
     """The part of a softmax that `logit` holds. An infinite LSE marks a row that has no weight to share."""
     return (logit - lse.masked_fill(lse.isinf(), math.inf)).exp()
+
+
+@torch.no_grad()
+def _lost_to_subnormals(call: Attention, out: Tensor, lse: Tensor, dout: Tensor) -> Tensor:
+    """What sum(dout * out) lacks where an fp16 `out` is subnormal, found by attending again with a gain.
+
+    That is so where a sink takes nearly all of the weight, and the sink's gradient is then made of nothing else.
+    """
+    smallest_normal = torch.finfo(out.dtype).smallest_normal
+    magnified = attend(call._replace(v_descale=lse.new_full((), 1 / smallest_normal)), False, False)[0]
+    lost = torch.where(out.abs() < smallest_normal, magnified - out / smallest_normal, 0)
+    # A dead query's dout may hold anything.
+    return ((lost.float() * dout).sum(-1).mT * smallest_normal).masked_fill(lse.isinf(), 0)
 
 
 def _sink_gradient(sink: Tensor, lse: Tensor, delta: Tensor) -> Tensor:

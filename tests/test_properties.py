@@ -92,10 +92,7 @@ def inputs(host, case, fp8):
     if family.mask:
         options["attn_mask"] = (host.rand(*case.pairwise["attn_mask"]) < 0.7).to(getattr(torch, family.mask))
     if "alibi" in family.features:
-        # Steep slopes can leave a sink all the weight. An fp16 output is then subnormal, and the backward pass, which
-        # starts from it, has less precision than the tolerance assumes.
-        steepest = 1 / 128 if "sink" in family.features and dtype == torch.float16 else 1 / 8
-        options["alibi_slopes"] = host.rand(*(batch, heads)[case.seed % 2 :]) * steepest
+        options["alibi_slopes"] = host.rand(*(batch, heads)[case.seed % 2 :]) / 8
     if "sink" in family.features:
         options["learnable_sink"] = 2 * host.randn(heads, dtype=torch.float32)
     if "mods" in family.features:

@@ -94,8 +94,9 @@ def test_a_plain_call_skips_the_dispatcher(backend):
     assert backend.calls and not [event.name for event in profile.events() if event.name.startswith("flash_ck::")]
 
 
-def test_compiled_training_under_inductor(backend):
-    q, k, v = backend.qkv(2, 129, 129, 4)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_compiled_training_under_inductor(backend, dtype):
+    q, k, v = backend.qkv(2, 129, 129, 4, dtype=dtype)
     v = v.transpose(1, 2).contiguous().transpose(1, 2)
     options = {"bias": backend.randn(129), "learnable_sink": backend.rand(4), "causal": True, "through_lse": True}
     verify(backend, q, k, v, torch.compile(layouts.dense, fullgraph=True), **options)
@@ -237,11 +238,12 @@ def test_autocast_follows_the_cache_and_never_copies_it(backend):
 
 
 def test_torch_func_grad(backend):
-    def loss(q, k, v):
-        return flash_ck.flash_attn_func(q, k, v, causal=True, deterministic=True).sum()
+    def loss(q, k, v, sink):
+        return flash_ck.flash_attn_func(q, k, v, causal=True, deterministic=True, learnable_sink=sink).sum()
 
-    qkv = [x.requires_grad_() for x in backend.qkv(1, 9, 9)]
-    assert all(map(torch.equal, torch.func.grad(loss, (0, 1, 2))(*qkv), torch.autograd.grad(loss(*qkv), qkv)))
+    inputs = [x.requires_grad_() for x in (*backend.qkv(1, 9, 9, dtype=torch.float16), backend.rand(2))]
+    gradients = torch.func.grad(loss, (0, 1, 2, 3))(*inputs)
+    assert all(map(torch.equal, gradients, torch.autograd.grad(loss(*inputs), inputs)))
 
 
 def test_gradcheck_of_every_feature():

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.support import layouts
+from tests.support import layouts, reference
 from tests.support.verify import verify
 
 core, gpu = pytest.mark.core, pytest.mark.gpu
@@ -100,6 +100,22 @@ def test_sink(backend, dtype, keys):
 
 def test_sink_trained_alone(backend, qkv):
     verify(backend, *qkv, learnable_sink=backend.index([3, 5], torch.float32), causal=True, train=("learnable_sink",))
+
+
+@pytest.mark.parametrize("attend", [layouts.dense, layouts.varlen])
+@pytest.mark.parametrize(("sink", "size"), [(19.0, 1.0), (3.0, 2**-17)], ids=["heavy sink", "tiny values"])
+def test_sink_gradient_where_an_fp16_output_is_subnormal(backend, attend, sink, size):
+    """dout is large, as under loss scaling. It is held to float64 itself too, since plain fp16 is no yardstick here."""
+    q, k, v = backend.qkv(2, 70, 50, dtype=torch.float16)
+    v, dout, sink = v * size, torch.randn_like(q) * 256, backend.index([sink, sink + 1], torch.float32)
+    used = {"seqused_q": backend.index([70, 9]), "seqused_k": backend.index([50, 33])}
+    found = verify(backend, q, k, v, attend, train=("learnable_sink",), dout=dout, learnable_sink=sink, **used)
+    assert found["out"].abs().max() < torch.finfo(torch.float16).smallest_normal
+
+    exact = reference.attention(q, k, v, torch.float64, learnable_sink=sink, **used)
+    terms = -exact.sink_p[..., 0] * (exact.out * dout).sum(-1).mT
+    allowed = 2 * torch.finfo(torch.float16).eps * terms.norm(dim=(0, 2))
+    assert ((found["dlearnable_sink"] - terms.sum((0, 2))).abs() < allowed).all()
 
 
 @pytest.mark.parametrize("attend", [layouts.dense, pytest.param(layouts.varlen, marks=core)])
