@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-import flash_ck.backends
 from tests.support import backends
 
 
@@ -84,12 +83,7 @@ def same_start(monkeypatch):
 @pytest.fixture
 def backend(request, monkeypatch, same_start):
     """Routes calls to one backend, and fills whatever it is given to write, or allocates, with NaN."""
-    chosen = backends.BackendUnderTest(request.param)
-    for variable, value in chosen.environment.items():
-        monkeypatch.setenv(variable, value)
-    chosen.require()
-    monkeypatch.setattr(flash_ck.backends, "select", chosen.select)
-
+    chosen = backends.BackendUnderTest(request.param).install(monkeypatch)
     gpu = request.node.get_closest_marker("gpu")
     gib = gpu.kwargs.get("gib", 0) if gpu else 0
     if gib and torch.cuda.mem_get_info()[0] < gib * 2**30:

@@ -5,7 +5,7 @@
     compute-sanitizer --tool memcheck --error-exitcode 1 python -m tests.sanitize
     compute-sanitizer --tool racecheck --error-exitcode 1 python -m tests.sanitize --pipeline portable
 
-Each tensor is an allocation of its own, with no slack from PyTorch's allocator to hide an overrun. Inputs are made on
+Each tensor and each workspace is an allocation of its own, with no slack to hide an overrun. Inputs are made on
 the host, so the GPU runs little but our kernels. Whether the results are right is for the other tests to say.
 """
 
@@ -19,6 +19,7 @@ import torch
 
 import flash_ck
 from flash_ck.ops import bounds
+from tests.support.workspaces import separate_workspaces
 
 HEADS, KV_HEADS = 4, 2
 BIG = 2**31 - 1
@@ -132,6 +133,7 @@ GARBAGE = {
 NAMES = (*GOOD, *GARBAGE)
 
 
+@separate_workspaces()
 def run(calls, name):
     if name in GOOD:
         for result in GOOD[name](calls):

@@ -105,6 +105,7 @@ def test_used_lengths(backend, causal):
     verify(backend, *backend.qkv(4, 150, 260, 2, 1), causal=causal, through_lse=True, **used)
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 4, 4), (2, 0, 4), (2, 4, 0), (2, 0, 0)])
 def test_empty_shapes(backend, batch, queries, keys):
     verify(backend, *backend.qkv(batch, queries, keys), causal=True)

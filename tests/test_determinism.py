@@ -9,6 +9,8 @@ import flash_ck
 from tests.support import layouts
 from tests.support.verify import verify
 
+pytestmark = pytest.mark.timeout(300)  # blocks that take turns could wait for ever
+
 GPU_REPEATS = 200
 
 

@@ -12,6 +12,8 @@ from tests.support.backends import select
 from tests.support.guards import Guarded
 from tests.support.verify import same_bits, verify
 
+pytestmark = pytest.mark.timeout(300)  # some of these faults would show as a hang
+
 GUARD = 7.0
 
 

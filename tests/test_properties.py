@@ -20,7 +20,8 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import flash_ck.backends
-from tests.support import layouts, strategies
+from flash_ck.rtc import Solution
+from tests.support import layouts, reference, strategies
 from tests.support.backends import BackendUnderTest, Poisoning, select
 from tests.support.guards import Guarded, Placement
 from tests.support.strategies import Family
@@ -30,7 +31,7 @@ STARTED = time.monotonic()
 SHARD_CASES = 105  # on a GPU they take about as long as their family's kernels take to compile
 QUICK_FAMILIES = {  # other tests compile most of their kernels
     "training": Family(group=2),
-    "cache": Family(use="cache", tiles="decode", group=3, splits=True),
+    "cache": Family(use="cache", tiles="decode", group=3, splits=True, rotary=(16, True)),
     "pages": Family(use="pages", group=2),
 }
 SETTINGS = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
@@ -44,7 +45,26 @@ def mask_mod(b, h, q_idx, kv_idx):
     return (q_idx + kv_idx + h) % 5 != 1
 
 
-def from_cache(q, k, v, seqused_k, new, page=None, leftpad=None, spare_entries=0, **options):
+def unrotated(q, starts, capacity, options, pairs, interleaved):
+    """Adds rotary tables to the options, and gives the q, and puts in the new k, that they turn into the given ones.
+
+    Each angle is some right angles, so both ways are exact.
+    """
+    pairs = min(pairs, q.shape[-1] // 2)
+    turns = torch.randint(4, (capacity + q.shape[1], pairs))
+    cos, sin = (torch.tensor(values, dtype=q.dtype)[turns] for values in ([1, 0, -1, 0], [0, 1, 0, -1]))
+    options |= {"rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": interleaved}
+    banded = options["causal"] or any(side is not None and side >= 0 for side in options["window_size"])
+
+    def turn_back(x, advances):
+        positions = starts[:, None] + torch.arange(x.shape[1]) * advances
+        return reference.rotate(x, cos, -sin, positions, interleaved).to(x.dtype)
+
+    options["k"] = turn_back(options["k"], True)
+    return turn_back(q, banded)
+
+
+def from_cache(q, k, v, seqused_k, new, rotary=None, page=None, leftpad=None, spare_entries=0, **options):
     """Attends to a cache that lacks each sequence's last `new` tokens, which the call must append."""
     batch, capacity = k.shape[:2]
     pads = seqused_k.new_tensor(leftpad or [0] * batch)
@@ -63,14 +83,15 @@ def from_cache(q, k, v, seqused_k, new, page=None, leftpad=None, spare_entries=0
     whole = (k.float(), v.float())
     expected = as_cache(*whole)
     caches = [x.to(k.dtype) for x in as_cache(*(x.index_put((rows, slots), torch.tensor(math.nan)) for x in whole))]
+    starts = seqused_k - new + pads
     if new:
         options["k"], options["v"] = (x[rows, slots].to(k.dtype) for x in whole)
+    if new and rotary and q.shape[-1] > 1:
+        q = unrotated(q, starts, options["block_table"].shape[1] * page if page else capacity, options, *rotary)
     for name in ("bias", "attn_mask"):
         if page and name in options and options[name].shape[-1] > 1:
             options[name] = F.pad(options[name], (0, options["block_table"].shape[1] * page - capacity))
-    results = flash_ck.flash_attn_with_kvcache(
-        q, *caches, cache_seqlens=seqused_k - new + pads, return_lse=True, **options
-    )
+    results = flash_ck.flash_attn_with_kvcache(q, *caches, cache_seqlens=starts, return_lse=True, **options)
     if new:
         torch.testing.assert_close([x.float() for x in caches], expected, rtol=0, atol=0, equal_nan=True)
     return results
@@ -148,6 +169,7 @@ def test_a_few_families_on_the_torch_backend(name):
     check_a_few(backend, drawn_family(backend, name), 4)
 
 
+@pytest.mark.timeout(3600)  # a shard is slow in the simulator
 def test_many_cases(backend, shard, request, record_property):
     count, base, seconds = map(request.config.getoption, ("cases", "cases_seed", "cases_seconds"))
     if not count:
@@ -198,6 +220,24 @@ class Vandal:
             "after a workspace": (lse.new_empty(5), 5),
         }[self.victim]
         tensor.as_strided((), (), tensor.storage_offset() + index).fill_(77)
+
+
+def test_the_guards_notice_one_workspace_overrunning_into_the_next(backend, monkeypatch):
+    if not backend.has_kernels:
+        pytest.skip("the torch backend has no workspaces")
+    sizes = Solution.workspaces
+
+    def too_small(*arguments):
+        found = sizes(*arguments)
+        return found | {"statistics": found["statistics"] - 16}
+
+    guarded = Guarded(select(torch.empty(0, device=backend.device)), backend.device, {})
+    monkeypatch.setattr(Solution, "workspaces", too_small)
+    monkeypatch.setattr(flash_ck.backends, "select", lambda _: guarded)
+    monkeypatch.setattr(guarded.inner, "_plans", {})  # so that no later test meets this plan
+    q = torch.randn(1, 20, 2, 64, dtype=torch.bfloat16, requires_grad=True)
+    with pytest.raises(AssertionError, match="overrun"):
+        flash_ck.flash_attn_func(q, q, q).sum().backward()
 
 
 @pytest.mark.parametrize("victim", ["an input", "a gap", "before an output", "after an output", "after a workspace"])

@@ -32,3 +32,7 @@ def use_amd_compiler(monkeypatch, name, arch):
 def require_program(*names):
     """The path of the first of these programs that is installed."""
     return next(filter(None, map(shutil.which, names)), None) or missing(f"none of {', '.join(names)} is on the PATH")
+
+
+def require_host_compiler():
+    return require_program("c++", "g++", "clang++", "clang++-22")

@@ -5,7 +5,7 @@ import pytest
 from benchmarks import inspect_amd
 from flash_ck.rtc import Problem
 from tests.kernels.sample import AMD_TARGETS, spread
-from tests.toolchains import require_program, use_amd_compiler
+from tests.toolchains import require_host_compiler, require_program, use_amd_compiler
 
 
 def default_solution(target, op, head_dim, **fields):
@@ -16,7 +16,7 @@ def default_solution(target, op, head_dim, **fields):
 def test_the_main_forward_kernel_is_lean(monkeypatch, compiler):
     use_amd_compiler(monkeypatch, compiler, "gfx942")
     require_program("llvm-objdump-22", "llvm-objdump")
-    require_program("c++", "g++", "clang++", "clang++-22")
+    require_host_compiler()
     solution = default_solution("gfx942", "fwd", 128)
     figures = inspect_amd.inspect(solution)
     lane_scores = solution.tile_queries * solution.tile_keys // solution.threads
@@ -33,5 +33,5 @@ CASES = [
 
 @pytest.mark.parametrize(("target", "op", "head_dim", "queries"), spread(CASES, default=2, ci=11))
 def test_operand_reads_have_no_bank_conflicts(target, op, head_dim, queries):
-    require_program("c++", "g++", "clang++", "clang++-22")
+    require_host_compiler()
     assert inspect_amd.bank_cycles(default_solution(target, op, head_dim, seqlen_q=queries)) == 1

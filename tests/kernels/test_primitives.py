@@ -9,7 +9,7 @@ import torch
 
 from flash_ck.rtc import simulator
 from flash_ck.rtc.targets import find_target
-from tests.toolchains import require_program
+from tests.toolchains import require_host_compiler
 
 FP8 = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 
@@ -36,7 +36,7 @@ FLASH_CK_KERNEL(map, flash_ck::Map)
 
 def map_rows(body, inputs, outputs, target="gfx942"):
     """Runs `body` on each row of 32-bit words, `in`, and gives the rows of words that it wrote to `out`."""
-    require_program("c++", "g++", "clang++", "clang++-22")
+    require_host_compiler()
     target = find_target(target)
     inputs = inputs.reshape(len(inputs), -1).contiguous().view(torch.int32)
     results = torch.zeros(len(inputs), outputs, dtype=torch.int32)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from flash_ck.rtc import sources
-from tests.toolchains import require_program
+from tests.toolchains import require_host_compiler
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def shared_object(tmp_path_factory):
 
     def build(name):
         output = tmp_path_factory.mktemp("library") / "library.so"
-        compiler = require_program("c++", "g++", "clang++")
+        compiler = require_host_compiler()
         source = Path(__file__).with_name(name)
         subprocess.run([compiler, "-std=c++20", "-shared", "-fPIC", *includes, source, "-o", output], check=True)
         return output

@@ -6,13 +6,13 @@ import pytest
 
 from flash_ck import _C
 from flash_ck.rtc import sources
-from tests.toolchains import require_program
+from tests.toolchains import require_host_compiler
 
 STRUCTS = ["AttentionParams", "HopperParams", "CombineParams", "AppendParams"]
 
 
 def check_syntax(*arguments, source=None):
-    command = [require_program("c++", "g++", "clang++"), "-std=c++20", "-fsyntax-only", *arguments]
+    command = [require_host_compiler(), "-std=c++20", "-fsyntax-only", *arguments]
     return subprocess.run(command, input=source, capture_output=True, text=True)
 
 

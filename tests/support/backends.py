@@ -1,15 +1,15 @@
 """The backends that the suite runs on, and inputs for them."""
 
 import contextlib
-import importlib
 import math
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from flash_ck.backends import select
-from tests.toolchains import missing, require_program
+import flash_ck.backends
+from flash_ck.backends import kernels, select
+from tests.toolchains import missing, require_host_compiler
 
 SIMULATED = ("sim:gfx942", "sim:sm_80", "sim:sm_90a", "sim:gfx90a", "sim:gfx950", "sim:gfx1100", "sim:gfx1201")
 NAMES = ("torch", *SIMULATED, "hip", "gpu", "gpu:portable")
@@ -67,11 +67,16 @@ class BackendUnderTest:
             self.environment["FLASH_CK_PIPELINE"] = "portable"
         self.calls = []  # each `Attention` that the forward pass was given
 
-    def require(self):
+    def install(self, monkeypatch):
+        """Routes the calls of one test here."""
         if self.is_gpu and not torch.cuda.is_available():
             missing("PyTorch sees no GPU")
         if self.name.startswith("sim:"):
-            require_program("c++", "g++", "clang++", "clang++-22")
+            require_host_compiler()
+        for variable, value in self.environment.items():
+            monkeypatch.setenv(variable, value)
+        monkeypatch.setattr(flash_ck.backends, "select", self.select)
+        return self
 
     def select(self, tensor):
         workspaces = PoisonedAllocations if self.has_kernels else contextlib.nullcontext
@@ -94,7 +99,7 @@ class BackendUnderTest:
         """A context that gives the list of the solutions launched within it."""
         if not self.has_kernels:
             pytest.skip("the torch backend launches no kernels")
-        return importlib.import_module("flash_ck.backends.kernels").record()
+        return kernels.record()
 
     def randn(self, *shape, dtype=torch.bfloat16):
         return torch.randn(shape, device=self.device).to(dtype)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tests.support.workspaces import separate_workspaces
+
 GUARD_BYTES = 4096
 NAN_BYTE = 0xFF  # repeated, it is a NaN in fp32, fp16, bf16 and e4m3fn, and -1 in an index
 FINITE_BYTE = 0x3C  # round workspaces, where an atomic addition to a NaN could leave no mark
@@ -88,7 +90,7 @@ class Guarded:
 
         buffer = expected.to(self.device, copy=True)
         copies = {slot.name: slot.view(buffer).expand(slot.shape) for slot in slots}
-        with GuardedAllocations() as workspaces:
+        with separate_workspaces(), GuardedAllocations() as workspaces:
             launch(tensors | copies)
         found = torch.cat([buffer, *workspaces.zones]).cpu()
 

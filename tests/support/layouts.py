@@ -80,11 +80,6 @@ def paginate(k, v, lengths, page, unused=(-1, 2**30)):
     return *pools, table.to(lengths.dtype)
 
 
-def gather(pool, table):
-    """The inverse of `paginate`, for a table with no garbage."""
-    return pool.float()[table.long()].flatten(1, 2).to(pool.dtype)
-
-
 def paged(q, k, v, seqused_k, page=16, unused=(-1, 2**30), **options):
     k, v, table = paginate(k, v, seqused_k, page, unused)
     return cached(q, k, v, seqused_k, block_table=table, **options)

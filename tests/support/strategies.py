@@ -28,6 +28,7 @@ class Family(NamedTuple):
     aligned: bool = True  # the rows of the bias and the mask
     broadcast: bool = False  # the bias, whose gradient is then summed
     fp8: str = ""  # which of q, k and v
+    rotary: tuple[int, bool] | None = None  # the pairs of channels that an append rotates, and whether they interleave
 
 
 class Case(NamedTuple):
@@ -73,6 +74,7 @@ def family(name, fp8_products):
         aligned=chance(0.5),
         broadcast=chance(0.5),
         fp8=fp8,
+        rotary=(rng.randint(1, dims[0] // 2), chance(0.5)) if use != "train" and not fp8 and chance(0.5) else None,
     )
 
 
@@ -149,6 +151,7 @@ def _where(draw, family, layout, keys, key_lengths, any_page):
         where = {}
     if layout in ("cached", "paged"):
         where["new"] = draw(st.just(0) | st.integers(0, min(key_lengths)))
+        where["rotary"] = family.rotary
     if layout == "cached":
         where["spare_entries"] = draw(st.integers(0, 2))
         if draw(st.booleans()):
