@@ -1,11 +1,10 @@
 """What an op asks of a backend. Every argument has been checked by the time it gets here."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
-
-MAX_SPLITS = 128
 
 
 class Attention(NamedTuple):
@@ -47,6 +46,16 @@ class Attention(NamedTuple):
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
     captured: Sequence[Tensor] = ()  # the tensors that `mods` indexes
+
+    @property
+    def key_slots(self) -> int:
+        """The keys that a batch entry has room for; with packed keys, all of them."""
+        return self.k.shape[-3] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    @property
+    def keep_threshold(self) -> int:
+        """A score survives dropout when its random byte is at most this."""
+        return math.floor(255 * (1 - self.dropout_p))
 
 
 # An Attention is q, k and v, then these scalars, then its optional tensors, then `captured`.

@@ -12,8 +12,8 @@ import torch
 from tqdm import tqdm
 
 from flash_ck.backends import kernels
-from flash_ck.backends.calls import MAX_SPLITS
 from flash_ck.backends.kernels.forward import packs_heads
+from flash_ck.limits import MAX_SPLITS
 from flash_ck.rtc import Kernel, Problem, cache, helpers
 from flash_ck.rtc.problem import FP8
 
@@ -83,8 +83,11 @@ def _kernels(op: str, given: dict[str, Any], target: str, options: argparse.Name
                 interleaved=interleaved,
             )
         return
-    for group in options.group:
-        for variant in _variants(problem, group):
+    problems = [problem]
+    if op == "bwd" and problem.sink_dtype and problem.dtype == "float16":  # the sink's gradient attends once more
+        problems.append(replace(problem, op="fwd", descale=True, deterministic=False, bias_gradient=None))
+    for each, group in itertools.product(problems, options.group):
+        for variant in _variants(each, group):
             for solution in variant.solutions(target)[: None if options.all_solutions else 1]:
                 yield from solution.kernels
     if op == "fwd" and problem.dropout:

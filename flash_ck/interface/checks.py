@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ck.ops.bounds import MAX_TOKENS
+from flash_ck.limits import MAX_DIAGONAL, MAX_TOKENS
 
-MAX_HEAD_DIM = 256
-_MAX_DIAGONAL = 2**30
 _MAX_WINDOW = 2**31 - 1  # no key is further than this from a query's diagonal
 
 HALF = (torch.float16, torch.bfloat16)
@@ -143,7 +141,7 @@ def diagonal(value: Any) -> int | None:
             return None
         if value == "top_left":
             return 0
-    elif -_MAX_DIAGONAL <= (offset := integer("diagonal", value)) <= _MAX_DIAGONAL:
+    elif -MAX_DIAGONAL <= (offset := integer("diagonal", value)) <= MAX_DIAGONAL:
         return offset
     raise ValueError(f"diagonal must be 'bottom_right', 'top_left' or an integer within +-2**30, got {value!r}")
 

@@ -1,10 +1,10 @@
 """Merging attention that was computed in parts."""
 
-import torch
 from torch import Tensor
 
-from flash_ck.backends.calls import MAX_SPLITS
 from flash_ck.interface import checks
+from flash_ck.limits import MAX_HEAD_DIM, MAX_SPLITS
+from flash_ck.ops.attention import lse_dtype
 from flash_ck.ops.combine import combine
 
 
@@ -22,9 +22,8 @@ def flash_attn_combine(out_partial: Tensor, lse_partial: Tensor) -> tuple[Tensor
     parts, batch, queries, heads, head_dim = checks.axes("out_partial", out_partial, layout)
     device = out_partial.device
     checks.tensor("out_partial", out_partial, checks.FLOAT if out_partial.is_cuda else checks.FLOAT_OR_DOUBLE, device)
-    if not (0 < parts <= MAX_SPLITS and 0 < head_dim <= checks.MAX_HEAD_DIM):
-        limits = f"1 to {MAX_SPLITS} parts and a head dim from 1 to {checks.MAX_HEAD_DIM}"
+    if not (0 < parts <= MAX_SPLITS and 0 < head_dim <= MAX_HEAD_DIM):
+        limits = f"1 to {MAX_SPLITS} parts and a head dim from 1 to {MAX_HEAD_DIM}"
         raise ValueError(f"out_partial must have {limits}, got {parts} and {head_dim}")
-    lse_dtype = torch.float64 if out_partial.dtype == torch.float64 else torch.float32
-    checks.shaped("lse_partial", lse_partial, (lse_dtype,), device, (parts, batch, heads, queries))
+    checks.shaped("lse_partial", lse_partial, (lse_dtype(out_partial),), device, (parts, batch, heads, queries))
     return combine(out_partial, lse_partial)

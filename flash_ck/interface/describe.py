@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from flash_ck import autograd
-from flash_ck.backends.calls import MAX_SPLITS, Attention
+from flash_ck.backends.calls import Attention
 from flash_ck.interface import checks
+from flash_ck.limits import MAX_HEAD_DIM, MAX_SPLITS
 from flash_ck.ops.seed import draw_rng_state
 
 DENSE = ("batch", "seqlen", "heads", "head_dim")
@@ -144,12 +145,12 @@ def cache_compute_dtype(cache: Any, autocast_dtype: torch.dtype) -> torch.dtype:
 
 def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, k_name: str, v_name: str) -> None:
     head_dim, heads, kv_heads = q[-1], q[-2], k[-2]
-    if not 0 < head_dim <= checks.MAX_HEAD_DIM:
-        raise ValueError(f"q must have a head dim from 1 to {checks.MAX_HEAD_DIM}, got {head_dim}")
+    if not 0 < head_dim <= MAX_HEAD_DIM:
+        raise ValueError(f"q must have a head dim from 1 to {MAX_HEAD_DIM}, got {head_dim}")
     if k[-1] != head_dim:
         raise ValueError(f"{k_name} must have q's head dim, {head_dim}, got {k[-1]}")
-    if not 0 < v[-1] <= checks.MAX_HEAD_DIM:
-        raise ValueError(f"{v_name} must have a head dim from 1 to {checks.MAX_HEAD_DIM}, got {v[-1]}")
+    if not 0 < v[-1] <= MAX_HEAD_DIM:
+        raise ValueError(f"{v_name} must have a head dim from 1 to {MAX_HEAD_DIM}, got {v[-1]}")
     if v[0] != k[0] or v[1] != k[1] or v[-2] != kv_heads:
         raise ValueError(f"{v_name} must have {k_name}'s shape, {tuple(k)}, but for the head dim, got {tuple(v)}")
     if heads == 0 or kv_heads == 0 or heads % kv_heads:

@@ -16,8 +16,12 @@ def output_dtype(q: Tensor) -> torch.dtype:
     return torch.bfloat16 if dtype.itemsize == 1 else dtype
 
 
+def lse_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
 def _allocate_lse(q: Tensor) -> Tensor:
-    shape, dtype = q.shape, torch.float64 if q.dtype == torch.float64 else torch.float32
+    shape, dtype = q.shape, lse_dtype(q)
     return q.new_empty((shape[0], shape[2], shape[1]) if len(shape) == 4 else (shape[1], shape[0]), dtype=dtype)
 
 

@@ -6,17 +6,15 @@ import torch
 from torch import Tensor
 
 from flash_ck.backends.calls import Attention
+from flash_ck.limits import MAX_SEQUENCE_HEADS, MAX_TOKENS
 from flash_ck.mods.program import check_captured
-
-MAX_TOKENS = 2**30 - 1  # a position plus a diagonal's offset fits an int32
-MAX_SEQUENCE_HEADS = 2**31 - 1
 
 
 def check(call: Attention, sized_by_max_seqlen: bool = False, rotary_positions: int | None = None) -> None:
     """Raises on a call past the limits and, where that needs no sync or the user asked for one, on bad index values."""
     q_shape, cu_seqlens_q, table = call.q.shape, call.cu_seqlens_q, call.block_table
     batch = q_shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-    key_slots = call.k.shape[-3] if table is None else call.k.shape[1] * table.shape[1]
+    key_slots = call.key_slots
     if q_shape[-3] > MAX_TOKENS or key_slots > MAX_TOKENS:
         raise ValueError(f"q and k must each have fewer than 2**30 tokens, got {q_shape[-3]} and {key_slots}")
     if batch * q_shape[-2] > MAX_SEQUENCE_HEADS:

@@ -22,8 +22,7 @@ def _lengths(cu_seqlens: Tensor | None, used: Tensor | None, batch: int, longest
 
 def _scores(call: Attention) -> int:
     if call.cu_seqlens_q is None:
-        batch, longest_q = call.q.shape[:2]
-        longest_k = call.k.shape[1] * (1 if call.block_table is None else call.block_table.shape[1])
+        batch, longest_q, longest_k = *call.q.shape[:2], call.key_slots
     else:
         batch, longest_q, longest_k = call.cu_seqlens_q.shape[0] - 1, call.max_seqlen_q, call.max_seqlen_k
     if not any(map(_has_values, (call.cu_seqlens_q, call.seqused_q, call.seqused_k))):

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from flash_ck.rtc import folders
 from flash_ck.rtc.log import logger
 
 _VERSION = "v1"
@@ -29,12 +30,7 @@ class _Entry(NamedTuple):
 
 
 def root() -> Path:
-    if chosen := os.environ.get("FLASH_CK_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen)).absolute()
-    caches = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    if not caches.is_absolute():
-        caches = Path(os.path.expanduser("~/.cache")).absolute()
-    return caches / "flash_ck"
+    return folders.chosen("FLASH_CK_CACHE_DIR") or folders.ours("XDG_CACHE_HOME", "~/.cache")
 
 
 def data(kind: str, key_parts: Key, build: Callable[[], bytes], builder: str = "") -> bytes:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
+from flash_ck.limits import MAX_HEAD_DIM
 from flash_ck.rtc.kernel import dtype_name
 
 if TYPE_CHECKING:
@@ -10,7 +11,6 @@ if TYPE_CHECKING:
 
 HALVES = ("float16", "bfloat16")
 FP8 = ("float8_e4m3fn", "float8_e4m3fnuz")
-MAX_HEAD_DIM = 256
 
 _ACCEPTED: dict[str, tuple[str | None, ...]] = {
     "op": ("fwd", "splitkv", "bwd"),

@@ -9,12 +9,12 @@ solution no longer exists is kept, and has no effect.
 import fcntl
 import functools
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from flash_ck.rtc import folders
 from flash_ck.rtc.log import logger
 from flash_ck.rtc.problem import Problem
 
@@ -23,10 +23,7 @@ VERSION = 1
 
 def path() -> Path:
     """Not in the cache, which is disposable."""
-    if chosen := os.environ.get("FLASH_CK_TUNING_FILE"):
-        return Path(os.path.expanduser(chosen)).absolute()
-    data = Path(os.environ.get("XDG_DATA_HOME", ""))
-    return (data if data.is_absolute() else Path(os.path.expanduser("~/.local/share"))) / "flash_ck" / "tuning.json"
+    return folders.chosen("FLASH_CK_TUNING_FILE") or folders.ours("XDG_DATA_HOME", "~/.local/share") / "tuning.json"
 
 
 def results(file: Path) -> list[dict[str, Any]]:

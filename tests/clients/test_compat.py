@@ -91,6 +91,16 @@ def test_the_extension_modules_entry_points(backend, flash_attn):
     assert torch.equal(extension.fwd_kvcache(q, k, v, *[None] * 10, None, *band, True, 1)[0], out)
 
 
+def test_a_bad_out_is_refused_before_the_cache_is_written(backend, flash_attn):
+    q, k, v = backend.qkv(1, 1, 8)
+    before, rest = k.clone(), (None, True, -1, -1, 0.0, True, 1)
+    with pytest.raises(ValueError, match=r"^out must have shape"):
+        importlib.import_module("flash_attn_2_cuda").fwd_kvcache(
+            q, k, v, q, q, backend.index([3]), *[None] * 6, q[..., :32], *rest
+        )
+    assert torch.equal(k, before)
+
+
 def test_left_padding_of_packed_keys(backend, flash_attn):
     q, k, v = backend.qkv(2, 20, 40)
     lengths = (backend.index([0, 20, 40]), backend.index([0, 40, 80]), 20, 40)

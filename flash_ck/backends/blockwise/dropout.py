@@ -4,8 +4,6 @@ One Philox block holds the 16 bytes of four queries by four keys. Tokens share a
 {2g, 2g + 1, 2g + 8, 2g + 9} of a run of 16, since those are the ones that a lane of a matrix instruction holds.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -49,5 +47,4 @@ def random_bytes(span: Span, queries: slice, keys: slice) -> Tensor:
 
 def factors(span: Span, queries: slice, keys: slice, dtype: torch.dtype) -> Tensor:
     """What dropout multiplies each probability by."""
-    keep = 1 - span.call.dropout_p
-    return (random_bytes(span, queries, keys) <= math.floor(255 * keep)).to(dtype) / keep
+    return (random_bytes(span, queries, keys) <= span.call.keep_threshold).to(dtype) / (1 - span.call.dropout_p)

@@ -85,7 +85,7 @@ def spans(call: Attention) -> Iterator[Span]:
     )
     cu_q, cu_k, used_q, used_k, leftpad, entries = (None if t is None else t.tolist() for t in indices)
     batch = len(call.q) if cu_q is None else len(cu_q) - 1
-    capacity = call.k.shape[1] * (1 if call.block_table is None else call.block_table.shape[1])
+    capacity = call.key_slots
     if all(t is None for t in indices):
         yield Span(call, slice(0, batch), slice(0, batch), 0, call.q.shape[1], 0, capacity)
         return

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ck.backends.calls import MAX_SPLITS, SCALARS, Append, Attention, Gradients
+from flash_ck.backends.calls import SCALARS, Append, Attention, Gradients
 from flash_ck.backends.kernels import backward, choice, conform
 from flash_ck.backends.kernels.append import plan_append
 from flash_ck.backends.kernels.combine import plan_given_combine
 from flash_ck.backends.kernels.devices import Device
 from flash_ck.backends.kernels.forward import plan_forward
 from flash_ck.backends.kernels.plan import Plan, Planner
+from flash_ck.limits import MAX_SPLITS
 from flash_ck.rtc import helpers
 
 _MAX_PLANS = 4096  # varlen training meets new shapes at every step, and a plan is a few KiB
@@ -141,7 +142,7 @@ class Kernels:
             self._run(plan_append, _any_parts, conform.indices(call), rotated_q)
 
     def combine(self, out_partial: Tensor, lse_partial: Tensor, out: Tensor, lse: Tensor) -> None:
-        if not 1 <= out_partial.size(0) <= MAX_SPLITS:
+        if not 1 <= out_partial.size(0) <= MAX_SPLITS:  # the op may be called by itself
             raise ValueError(f"out_partial must hold 1 to {MAX_SPLITS} partial results, got {out_partial.size(0)}")
         columns = -(-out.size(-1) // helpers.COMBINE_CELL) * helpers.COMBINE_CELL
         self._run(

@@ -1,6 +1,5 @@
 """What the forward and backward passes share of a call: its sizes, its Problem and its kernel arguments."""
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +13,6 @@ from flash_ck.rtc.targets import Target
 
 _ALIGNED_RUN = 8  # elements of a bias or mask; no lane loads more at once
 
-
 TOKEN_AXES = "batch token head column"
 LSE_AXES = "batch head token"
 PAIR_AXES = "batch head token column"
@@ -27,7 +25,7 @@ def sizes_of(call: Attention) -> Sizes:
         heads=q.size(-2),
         kv_heads=k.size(-2),
         queries=q.size(-3),
-        keys=k.size(-3) * (1 if call.block_table is None else call.block_table.size(1)) if k.numel() else 0,
+        keys=call.key_slots if k.numel() else 0,
         packed_queries=q.dim() == 3,
         packed_keys=k.dim() == 3,
     )
@@ -106,7 +104,7 @@ def attention_arguments(planner: Planner, call: Attention) -> Arguments:
         scale=call.scale,
         softcap=call.softcap,
         bias_keys=min(pairwise_keys, default=UNLIMITED),
-        keep_threshold=math.floor(255 * (1 - call.dropout_p)),
+        keep_threshold=call.keep_threshold,
         keep_scale=1 / (1 - call.dropout_p),
         batch_first=_shares_bias(call),
     )

@@ -5,11 +5,12 @@ from functools import partial
 
 from torch import Tensor
 
-from flash_ck.backends.calls import MAX_SPLITS, Attention
+from flash_ck.backends.calls import Attention
 from flash_ck.backends.kernels import describe
 from flash_ck.backends.kernels.combine import plan_combine
 from flash_ck.backends.kernels.describe import LSE_AXES, PAIR_AXES, TOKEN_AXES
 from flash_ck.backends.kernels.plan import Arguments, Planner
+from flash_ck.limits import MAX_SPLITS
 from flash_ck.rtc import Problem, Solution, helpers
 from flash_ck.rtc.kernel import UNLIMITED
 

@@ -1,0 +1,7 @@
+"""The limits of a call, as docs/api.md states them."""
+
+MAX_HEAD_DIM = 256
+MAX_SPLITS = 128
+MAX_TOKENS = 2**30 - 1  # a position plus a diagonal's offset fits an int32
+MAX_DIAGONAL = 2**30
+MAX_SEQUENCE_HEADS = 2**31 - 1  # batch x heads
