@@ -33,7 +33,20 @@ def test_maximum_that_climbs_or_falls_from_tile_to_tile(backend):
     verify(backend, q, k, v)
 
 
-@pytest.mark.parametrize("scale", [0.0, -0.125, 0.5])
+@pytest.mark.core
+@pytest.mark.parametrize("level", [-250.0, 250.0, 300.0])
+def test_gradients_keep_their_precision_under_a_large_lse(backend, level):
+    """Past 256, the kernels subtract it in another way. The reference is the same call without the level."""
+    q, k, v = backend.qkv(1, 130, 140, 1, dtype=torch.float16)
+
+    def attend(**arguments):
+        out, lse = layouts.dense(bias=torch.full((140,), level, device=backend.device), **arguments)
+        return out, lse - level
+
+    verify(backend, q, k, v, attend)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.125, 0.5, 1e-9, 1e-20])
 @pytest.mark.parametrize("length", [5, 140])
 def test_any_scale(backend, scale, length):
     verify(backend, *backend.qkv(1, length, length), softmax_scale=scale, causal=True)

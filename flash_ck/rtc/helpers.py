@@ -9,6 +9,13 @@ COMBINE_LANE_SPLITS = 8  # how many splits one thread of the combine kernel take
 COMBINE_CELL = 4  # and how many columns
 
 
+def folds_statistics(problem: Problem, tiling: Tiling) -> bool:
+    """Whether the backward pass's products subtract the LSE and delta. That takes eight registers, which beside a bias
+    or mask wide heads do not have: spilling cost them a fifth of their speed."""
+    crowded = (problem.bias_dtype or problem.mask_dtype) and max(problem.head_dim, problem.value_dim) > 128
+    return tiling.pipeline == "hopper" and not crowded
+
+
 def backward_ends(problem: Problem, tiling: Tiling) -> tuple[Kernel, Kernel]:
     """The kernels that run before and after a backward pipeline."""
     values = {
@@ -16,6 +23,7 @@ def backward_ends(problem: Problem, tiling: Tiling) -> tuple[Kernel, Kernel]:
         "kValueDim": problem.value_dim,
         "kQueries": tiling.queries,
         "kBlockSize": tiling.block_size,
+        "kFoldsStatistics": folds_statistics(problem, tiling),
     }
     prepare, finish = (
         instantiate(name, "pipelines/backward_ends.h", threads=THREADS, types={"Element": problem.dtype}, values=values)

@@ -99,7 +99,9 @@ class Solution:
         """The bytes of scratch memory that each of these parameters must point to. It need not be cleared."""
         if self.problem.op != "bwd":
             return {}
-        statistics, turnstiles, dq_columns = 3, 8, -(-self.problem.head_dim // 32) * 32  # as in pipelines/workspace.h
+        # As in pipelines/workspace.h.
+        statistics, turnstiles = 7 if helpers.folds_statistics(self.problem, self._tiling) else 3, 8
+        dq_columns = -(-self.problem.head_dim // 32) * 32
         words = {"statistics": statistics * self.tile_queries, "dq_sums": dq_columns * self.tile_queries}
         if self.problem.deterministic:
             words["turns"] = turnstiles
@@ -174,6 +176,7 @@ class Solution:
             summed = problem.bias_gradient == "summed"
             types["BiasGradient"] = problem.bias_gradient and ("float32" if summed else problem.bias_dtype)
             values |= {
+                "kFoldsStatistics": helpers.folds_statistics(problem, tiling),
                 "kSumsBiasGradient": summed,
                 "kDeterministic": problem.deterministic,
                 "kKeysInRegisters": tiling.keys_in_registers,

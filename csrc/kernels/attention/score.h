@@ -20,6 +20,9 @@ struct NoMods {
   static DEVICE bool visible(int batch, int head, int query, int key, const Captured* captured);
 };
 
+// The maximum of the products is that of the logits only under a positive scale, and one that can be divided by.
+DEVICE bool is_unusual(float scale) { return !(scale > 0x1p-40f); }
+
 // A multiplication for each score is dear, so the scale is left to the exponential's own: a logit is `value * unit()`.
 template <class Config, class Place>
 class Score {
@@ -40,8 +43,7 @@ class Score {
 
   DEVICE Score(const AttentionParams& params, const Sequence& sequence, int diagonal, float scale)
       : params_(params), sequence_(sequence), diagonal_(diagonal), scale_(scale) {
-    // The maximum of the products is that of the logits only under a positive scale.
-    scales_first_ = !Config::kSoftcap && !kNaturalUnits && !(scale > 0x1p-40f);
+    scales_first_ = !Config::kSoftcap && !kNaturalUnits && is_unusual(scale);
     factor_ = Config::kSoftcap ? params.softcap : scales_first_ ? 1 : scale;
     if constexpr (Config::kSoftcap) scale_ /= params.softcap;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/schedule.h"
+#include "attention/score.h"
 #include "pipelines/workspace.h"
 
 namespace flash_ck {
@@ -74,6 +75,10 @@ struct BackwardPrepare : QueryTileKernel<Config> {
       workspace.statistics()->lse[row] = lse;
       workspace.statistics()->shift[row] = -lse * kLog2e;
       workspace.statistics()->delta[row] = delta;
+      if constexpr (Config::kFoldsStatistics) {
+        const float shift = is_large(lse) || is_unusual(params.scale) ? 0 : -lse / params.scale;
+        workspace.statistics()->addends[row] = Addends::of(shift, -delta);
+      }
       if (query < span.capacity) *span.token<float>(params.delta, tile.head, query) = delta;
     }
 

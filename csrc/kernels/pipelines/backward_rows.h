@@ -10,12 +10,11 @@
 
 namespace flash_ck {
 
-// A lane holds the shifts of its first kPreloaded queries in registers.
-template <class Config, class Scores, int kPreloaded = 0>
+template <class Config, class Scores>
 class BackwardRows {
   using Work = BackwardWork<Config>;
   using Place = KeysDown<Scores>;
-  using Stats = Statistics<Config::kQueries>;
+  using Stats = Statistics<Config>;
   using Mods = typename Config::Mods;
   using BiasGradient = typename Config::BiasGradient;
   // The bias is added after the softcap, so its gradient is taken before the softcap's slope goes in.
@@ -24,6 +23,9 @@ class BackwardRows {
  public:
   // Whether `weigh` leaves in the scores something other than the P that `round` could take at any time.
   static constexpr bool kHasSlope = Config::kSoftcap || Mods::kScore;
+  // Whether the products bring the statistics with them: S less lse / scale, unless the tile is careful; dP less delta.
+  static constexpr bool kFoldsLse = Config::kFoldsStatistics && !kHasSlope;
+  static constexpr bool kFoldsDelta = Config::kFoldsStatistics && !Config::kDropout;
 
   DEVICE BackwardRows(const AttentionParams& params, const Work& work, int first_row)
       : params_(params),
@@ -33,13 +35,19 @@ class BackwardRows {
         dropout_(params),
         interior_(work.band.queries_of_all({place_.first_key, place_.first_key + Scores::kRows})) {}
 
-  // Reads what `weigh` will need first of a tile's statistics. It may follow the last tile's `weigh` at once.
+  // Reads what `is_careful` needs of a tile's statistics. It may follow the last tile's `weigh` at once.
   DEVICE void preload(const Stats& stats) {
     UNROLL
     for (int i = 0; i * kWaveSize < Config::kQueries; ++i)
       lses_[i] = stats.lse[min(i * kWaveSize + lane_index(), Config::kQueries - 1)];
+  }
+
+  // Whether a tile needs masking, or has statistics that the quick form would round too coarsely.
+  DEVICE bool is_careful(typename Work::Step step) const {
+    bool large = kFoldsLse && is_unusual(params_.scale);
     UNROLL
-    for (int c = 0; c < kPreloaded; ++c) shifts_[c] = across(stats.shift, c);
+    for (const float lse : lses_) large |= is_large(lse);
+    return wave_any(large) | !interior_.contains(Range{step.first_query(), step.first_query() + Config::kQueries});
   }
 
   // Starts on a tile of queries. None of this needs the scores, so it can overlap their product.
@@ -54,10 +62,9 @@ class BackwardRows {
 
   // Turns the tile's products into P times the slope of the logit. If there is one, P itself goes to `weights`.
   template <class Weights>
-  DEVICE void weigh(Scores& scores, const Stats& stats, Weights& weights) {
+  DEVICE void weigh(Scores& scores, const Stats& stats, Weights& weights, bool careful) {
     score_.scale_if_unusual(scores);
-    const Range queries{place_.first_query, place_.first_query + Config::kQueries};
-    if (rarely(has_large_lse() | !interior_.contains(queries)))
+    if (rarely(careful))
       weigh<true>(scores, stats, weights);
     else
       weigh<false>(scores, stats, weights);
@@ -79,7 +86,8 @@ class BackwardRows {
   DEVICE void differentiate(Scores& dp, const Scores& scores, const Stats& stats, bool owns_bias = true) const {
     const float gain = Config::kDropout ? params_.keep_scale : 1;
     dp.update([&](float x, int r, int c) {
-      return scores(r, c) * fused(dropout_.apply(x, r, c), gain, -across(stats.delta, c));
+      if constexpr (!kFoldsDelta) x = fused(dropout_.apply(x, r, c), gain, -across(stats.delta, c));
+      return scores(r, c) * x;
     });
     if constexpr (kPresent<BiasGradient>) {
       if (owns_bias) add_to_bias_gradient(dp);
@@ -106,14 +114,6 @@ class BackwardRows {
                                           Scores::column_offset(c - c % kWidth)))[c % kWidth];
   }
 
-  // Past this, the rounding of `shift` would show in the weights.
-  DEVICE bool has_large_lse() const {
-    bool large = false;
-    UNROLL
-    for (const float lse : lses_) large |= magnitude(lse) > 0x1p8f;
-    return wave_any(large);
-  }
-
   // The careful form masks the band, and repeats the forward pass's rounding of the logit before it subtracts the LSE.
   template <bool kCareful, class Weights>
   DEVICE void weigh(Scores& scores, const Stats& stats, Weights& weights) {
@@ -125,9 +125,9 @@ class BackwardRows {
       seeing[r] = work_.band.queries_of_all({place_.key(r), place_.key(r) + 1}) - place_.query(r, 0);
     auto weight = [&](int r, int c) {
       const auto logit = score_.logit(scores(r, c), place_, r, c);
-      float p =
-          fast_exp2(kCareful ? (fused(logit.value, unit, 0) - across(stats.lse, c)) * kLog2e
-                             : fused(logit.value, unit * kLog2e, c < kPreloaded ? shifts_[c] : across(stats.shift, c)));
+      float p = fast_exp2(kCareful    ? (fused(logit.value, unit, 0) - across(stats.lse, c)) * kLog2e
+                          : kFoldsLse ? logit.value * (unit * kLog2e)
+                                      : fused(logit.value, unit * kLog2e, across(stats.shift, c)));
       p = (score_.allows(place_, r, c) & (!kCareful || seeing[r].contains(Scores::column_offset(c)))) ? p : 0;
       // A user's function may have no finite slope where it has no weight.
       const float sloped = Mods::kScore && p == 0 ? 0 : p * logit.mod_slope * (kLateCapSlope ? 1 : logit.cap_slope);
@@ -175,7 +175,7 @@ class BackwardRows {
   Score<Config, Place> score_;
   Dropout<Place, Config::kDropout> dropout_;
   Range interior_;  // the queries that need no masking
-  float lses_[ceil_div(Config::kQueries, kWaveSize)], shifts_[max(kPreloaded, 1)];
+  float lses_[ceil_div(Config::kQueries, kWaveSize)];
   If<kLateCapSlope, Scores> cap_slopes_;
 };
 

@@ -1,16 +1,32 @@
 // What the three kernels of the backward pass hand to one another, for each tile of queries of each head.
 #pragma once
 
+#include "tile/addends.h"
 #include "tile/store.h"
 
 namespace flash_ck {
 
 template <int kQueries>
-struct alignas(16) Statistics {
+struct alignas(16) PlainStatistics {
   float lse[kQueries];    // +inf for a query that is dead or sees no key, whose weights are then 0
   float shift[kQueries];  // -lse * log2(e)
   float delta[kQueries];  // sum(dout * out) - dlse
+
+  static constexpr int kLse = 0, kDelta = 1;  // among the addends
+  static constexpr const Addends* addends = nullptr;
 };
+
+// Hopper's lanes would wait long behind the products to read those, so there the products add them.
+template <int kQueries>
+struct FoldedStatistics : PlainStatistics<kQueries> {
+  Addends addends[kQueries];  // -lse / scale, or 0 where the LSE is large or the scale unusual; and -delta
+};
+
+template <class Config>
+using Statistics = If<Config::kFoldsStatistics, FoldedStatistics<Config::kQueries>, PlainStatistics<Config::kQueries>>;
+
+// Past this, an LSE is subtracted with care, or its rounding would show in the weights.
+DEVICE bool is_large(float lse) { return magnitude(lse) > 0x1p8f; }
 
 // Lets the key tiles add to a part of dq in a fixed order. Blocks start in the order of their turns, so the
 // one that is waited for is always running.
@@ -38,8 +54,8 @@ class Workspace {
   DEVICE Workspace(const AttentionParams& params, int slot, int head)
       : params_(params), tile_(i64(slot) * params.heads + head) {}
 
-  DEVICE Statistics<Config::kQueries>* statistics() const {
-    return reinterpret_cast<Statistics<Config::kQueries>*>(params_.statistics) + tile_;
+  DEVICE Statistics<Config>* statistics() const {
+    return reinterpret_cast<Statistics<Config>*>(params_.statistics) + tile_;
   }
   DEVICE BlockedSums<Config::kBlockSize, kDqColumns> dq() const {
     return {params_.dq_sums + tile_ * (Config::kQueries * kDqColumns)};

@@ -54,7 +54,7 @@ struct BlockedSums {
 
   float* origin;
 
-  DEVICE float* block(int row, int column) const { return origin + row * kColumns + column * kBlockSize; }
+  static DEVICE constexpr int offset(int row, int column) { return row * kColumns + column * kBlockSize; }
 
   template <class Frag>
   DEVICE void add(const Frag& fragment, int row, int column) const {
@@ -87,12 +87,13 @@ struct BlockedSums {
   // Blocks past the last column are left out.
   template <class Frag, class Visit>
   DEVICE void for_each_piece(Frag& fragment, int row, int column, Visit visit) const {
+    float* const corner = origin + offset(row, column) + lane_index() * kAtomicWidth;
     UNROLL
     for (int i = 0; i < Frag::kRowBlocks; ++i) {
       UNROLL
       for (int j = 0; j < Frag::kColumnBlocks; ++j) {
         if (kColumns % Frag::kColumns != 0 && column + j * kBlockSize >= kColumns) continue;
-        float* lane = block(row + i * kBlockSize, column + j * kBlockSize) + lane_index() * kAtomicWidth;
+        float* lane = corner + offset(i * kBlockSize, j * kBlockSize);
         UNROLL
         for (int first = 0; first < kLaneFloats; first += kAtomicWidth)
           visit(lane + first * kWaveSize, fragment.blocks[i][j], first);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arch/nvidia/hopper_instructions.h"
+#include "tile/addends.h"
 #include "tile/operands.h"
 
 namespace flash_ck {
@@ -93,21 +94,43 @@ DEVICE void pin(Fragment<16, kRows, kColumns>& fragment) {
     for (int i = 0; i < 8; ++i) pin(block[i]);
   }
 }
+DEVICE void pin(Words<4>& operand) {
+  UNROLL
+  for (int i = 0; i < 4; ++i) pin(operand[i]);
+}
 template <class Mma, int kDepth>
 DEVICE void pin(Operands<Mma, 16, kDepth>& held) {
   UNROLL
-  for (auto& operand : held.operands[0]) {
-    UNROLL
-    for (int i = 0; i < 4; ++i) pin(operand[i]);
-  }
+  for (auto& operand : held.operands[0]) pin(operand);
 }
+
+// The step that adds one of each column's Addends to a product: its rows are ones over that addend's terms, and zeros
+// elsewhere. The Addends are not swizzled, and the second half of the depth reads the same bytes as the first.
+template <bool kEnabled>
+struct AddendStep {
+  Words<4> rows;
+  u64 columns;
+
+  DEVICE AddendStep(const Addends* addends, int which, bool adds = true) {
+    const u32 ones = adds && Layout<16>::lane_column() / 4 == which ? 0x3f803f80 : 0;
+    rows = {ones, ones, 0, 0};
+    columns = u64(8 * sizeof(Addends) / 16) << 32 | shared_address(addends) / 16;
+    if constexpr (kEnabled) pin(rows);
+  }
+
+  template <class Sums>
+  DEVICE void issue(Sums& sums) const {
+    if constexpr (kEnabled)
+      Wgmma<Sums::kColumns>::template issue<bf16, true, false, false>(sums.blocks[0], rows, columns);
+  }
+};
 
 enum class Sum { kSet, kAdd };
 
 // Starts sums (+)= rows x columns across a warpgroup, as one group for `wait_for_products`. The rows are Operands or a
-// descriptor.
-template <Sum kSum, class T, int kDepth, class Sums, class Rows, class Columns>
-DEVICE void start_product(Sums& sums, Rows&& rows, const Columns& columns) {
+// descriptor. Any `further` steps are AddendSteps.
+template <Sum kSum, class T, int kDepth, class Sums, class Rows, class Columns, class... Steps>
+DEVICE void start_product(Sums& sums, Rows&& rows, const Columns& columns, const Steps&... further) {
   constexpr bool kInRegisters = requires { rows.operands; };
   if constexpr (kInRegisters) pin(rows);
   if constexpr (kSum == Sum::kAdd) pin(sums);
@@ -124,6 +147,7 @@ DEVICE void start_product(Sums& sums, Rows&& rows, const Columns& columns) {
   issue.template operator()<kSum == Sum::kAdd>(0);
   UNROLL
   for (int step = 1; step < ceil_div(kDepth * sizeof(T), 32); ++step) issue.template operator()<true>(step);
+  (further.issue(sums), ...);
   wgmma_commit();
 }
 

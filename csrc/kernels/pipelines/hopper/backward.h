@@ -15,6 +15,7 @@ class BackwardGroup {
   using Shared = BackwardBuffers<Config>;
   using Work = BackwardWork<Config>;
   using Step = typename Work::Step;
+  using Stats = Statistics<Config>;
   using T = typename Config::Element;
   static constexpr int kQueries = Config::kQueries, kKeys = Config::kKeys;
   static constexpr int kDepth = Shared::kDepth, kWidth = Shared::kWidth;
@@ -30,19 +31,18 @@ class BackwardGroup {
   static constexpr int kPartColumns = kQueries > kGroupRows ? kDepth : kMakesDv ? kDivide + kTail : kDepth - kDivide;
   static_assert(kQueries == kGroupRows || kMakesBoth);
 
-  // What the registers have room for beside S: dP; P too, so that dV runs under the making of dS; and the statistics.
+  // What the registers have room for beside S: dP, unless a bias or mask takes its place; and P, so that dV runs under
+  // the making of dS.
+  static constexpr bool kPairwise = kPresent<typename Config::Bias> || kPresent<typename Config::Mask>;
   static constexpr bool kEarlyDv = kQueries == kGroupRows;
-  static constexpr bool kEarlyDp = kMakesDk && !kCramped;
-  static constexpr bool kRoomy = kEarlyDv && !kCramped && !Config::kDropout && !Config::kAlibi &&
-                                 !kPresent<typename Config::Bias> && !kPresent<typename Config::Mask> &&
-                                 kSame<typename Config::Mods, NoMods>;
+  static constexpr bool kEarlyDp = kMakesDk && !kCramped && !(kMakesBoth && kPairwise);
 
   static constexpr int kBothGroupsBarrier = 1, kGroupBarriers = 2;  // named barriers; 0 is block_sync's
 
   using Scores = Fragment<16, 16, kQueries>;
   using Rounded = Operands<Mma<T, 16>, 16, kQueries>;
   using Part = Fragment<16, 16, max(kPartColumns, 16)>;
-  using Rows = BackwardRows<Config, Scores, kRoomy ? Scores::kLaneColumns : 0>;
+  using Rows = BackwardRows<Config, Scores>;
   struct Gradients {
     Fragment<16, 16, kDepth> dk;
     Fragment<16, 16, kWidth> dv;
@@ -128,20 +128,26 @@ class BackwardGroup {
   // Makes P and dS, and starts dV.
   DEVICE void differentiate(Step step, u32 stage, Rows& rows, Gradients& sums, Rounded& weights, Rounded& ds) {
     Scores scores, dp;
+    const bool careful = rows.is_careful(step);
+    const Stats& stats = shared_.stats[stage];
+    const AddendStep<Rows::kFoldsLse> less_lse(stats.addends, Stats::kLse, !careful);
+    const AddendStep<Rows::kFoldsDelta> less_delta(stats.addends, Stats::kDelta);
     auto start_dp = [&] {
-      start_product<Sum::kSet, T, kWidth>(dp, shared_.values.rows(group_row()), shared_.dout[stage].rows());
+      start_product<Sum::kSet, T, kWidth>(dp, shared_.values.rows(group_row()), shared_.dout[stage].rows(), less_delta);
     };
     auto start_dv = [&] {
       rows.round(scores, weights);
       start_product<Sum::kAdd, T, kQueries>(sums.dv, weights, shared_.dout[stage].columns());
     };
-    start_product<Sum::kSet, T, kDepth>(scores, shared_.keys.rows(group_row()), shared_.queries[stage].rows());
+    start_product<Sum::kSet, T, kDepth>(scores, shared_.keys.rows(group_row()), shared_.queries[stage].rows(),
+                                        less_lse);
     if constexpr (kEarlyDp) start_dp();
     rows.begin(step);
     if constexpr (kMakesDk) shared_.ds_channel.reserve(count_);
 
     wait_for_products<kEarlyDp>(scores);
-    rows.weigh(scores, shared_.stats[stage], weights);
+    rows.weigh(scores, stats, weights, careful);
+    if constexpr (kMakesDk && !kCramped && !kEarlyDp) start_dp();
     if constexpr (kMakesDv && kEarlyDv) start_dv();
 
     if constexpr (kMakesDk) {
@@ -152,15 +158,15 @@ class BackwardGroup {
       } else {
         wait_for_products<kMakesDv && kEarlyDv>(dp);
       }
-      rows.differentiate(dp, scores, shared_.stats[stage]);
+      rows.differentiate(dp, scores, stats);
       ds.round([&](int r, int c) { return dp(r, c); });
       ds_tile(count_).write(ds, group_row() + wave_row());
     }
     if constexpr (!kEarlyDv) start_dv();
   }
 
-  // The products leave shared memory little time for other reads, and a wave's reads also queue behind its atomics.
-  // So what a step needs first from there is asked for before the atomics of the step before.
+  // A wave's reads of shared memory queue behind its atomics, so what a step needs from there is asked for before the
+  // atomics of the step before.
   DEVICE void take_queries(Rows& rows, u32 count) {
     shared_.query_channel.wait(count);
     rows.preload(shared_.stats[shared_.query_channel.stage(count)]);

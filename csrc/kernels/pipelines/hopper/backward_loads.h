@@ -23,7 +23,7 @@ struct BackwardBuffers {
   SwizzledTile<T, kQueries, kDepth> queries[kStages];
   SwizzledTile<T, kQueries, kWidth> dout[kStages];
   SwizzledTile<T, kKeys, kQueries> ds[kDsStages];
-  Statistics<kQueries> stats[kStages];
+  Statistics<Config> stats[kStages];
   Channel<1> key_channel;
   Channel<kStages> query_channel;
   Channel<kDsStages> ds_channel;

@@ -16,7 +16,7 @@ struct PortableBackward {
   using Step = typename Work::Step;
   using T = typename Config::Element;
   using Product = Mma<T, Config::kBlockSize>;
-  using Stats = Statistics<Config::kQueries>;
+  using Stats = Statistics<Config>;
 
   static constexpr int kWaves = Config::kWaves, kThreads = kWaves * kWaveSize, kOccupancy = Config::kOccupancy;
   static constexpr int kQueries = Config::kQueries, kKeys = Config::kKeys, kStages = Config::kStages;
@@ -194,7 +194,7 @@ struct PortableBackward {
         Operands<Product, kWaveRows, kQueries> rounded;
         scores.clear();
         multiply<Product, kDepth>(scores, resident.keys(), stage.queries.rows());
-        rows.weigh(scores, stage.stats, rounded);
+        rows.weigh(scores, stage.stats, rounded, rows.is_careful(step));
         rows.round(scores, rounded);
         multiply<Product, kQueries>(dv, rounded, stage.dout.columns(sharer * dv.kColumns));
 

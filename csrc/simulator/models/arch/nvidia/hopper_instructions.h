@@ -1,4 +1,5 @@
-// Models of what sm_90a adds, from the PTX manual. Only the 128-byte swizzle is modelled, and proxy fences are not.
+// Models of what sm_90a adds, from the PTX manual. Of the swizzles only the 128-byte one is modelled, and proxy fences
+// are not.
 #pragma once
 
 #include "arch/nvidia/instructions.h"
@@ -80,7 +81,8 @@ void for_each_cell(const TensorMap& map, u32 address, i64 x, i64 y, i64 z, i64 w
 // depth_step]`.
 template <class T, bool kTransposed>
 void decode_shared(u64 descriptor, int first, int count, float* values, int outer_step, int depth_step) {
-  if (descriptor >> 62 != 1) fail("a swizzle that is not modelled");
+  const bool plain = descriptor >> 62 == 0 && !kTransposed;
+  if (descriptor >> 62 != 1 && !plain) fail("a swizzle that is not modelled");
   const u32 start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16,
             stride = (descriptor >> 32 & 0x3fff) * 16;
   constexpr int kCell = 16 / sizeof(T), kDepth = 2 * kCell;
@@ -88,7 +90,9 @@ void decode_shared(u64 descriptor, int first, int count, float* values, int oute
   for (int outer = 0; outer < count; outer += kTransposed ? kCell : 1) {
     for (int depth = 0; depth < kDepth; depth += kTransposed ? 1 : kCell) {
       const int row = kTransposed ? depth : first + outer, byte = (kTransposed ? first + outer : depth) * sizeof(T);
-      const char* cell = swizzled(start + row / 8 * stride + row % 8 * 128 + byte / 128 * leading + byte % 128);
+      const u32 rows = start + row / 8 * stride;
+      const char* cell = plain ? self().shared + rows + row % 8 * 16 + byte / 16 * leading
+                               : swizzled(rows + row % 8 * 128 + byte / 128 * leading + byte % 128);
       for (int i = 0; i < kCell; ++i)
         values[outer * outer_step + depth * depth_step + i * (kTransposed ? outer_step : depth_step)] = decode(cell, i);
     }
