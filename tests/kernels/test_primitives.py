@@ -1,4 +1,4 @@
-"""Conversions and the band, each alone in a small kernel that the simulator runs."""
+"""Conversions, addends and the band, each alone in a small kernel that the simulator runs."""
 
 import ctypes
 import itertools
@@ -15,7 +15,7 @@ FP8 = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 
 KERNEL = """
 #include "attention/band.h"
-#include "tile/convert.h"
+#include "tile/addends.h"
 namespace flash_ck {
 struct Map {
   struct Params { const int* in; int* out; i64 rows, inputs, outputs; };
@@ -90,6 +90,13 @@ def test_bfloat16_rounds_to_nearest_even():
               out[0] = pack_operand_word<bf16>(0, value), out[1] = pack_word<bf16>(0, value);"""
     for rounded in map_rows(body, x, 2).view(torch.bfloat16).split(2, 1):
         assert_same(rounded, x.bfloat16())
+
+
+def test_an_addend_is_the_exact_sum_of_its_terms():
+    x = torch.randn(4096, 2) * 2.0 ** torch.randint(-60, 60, (4096, 2))
+    body = "*reinterpret_cast<Addends*>(out) = Addends::of(bit_cast<float>(in[0]), bit_cast<float>(in[1]));"
+    terms = map_rows(body, x, 4).view(torch.bfloat16).view(-1, 2, 4)
+    assert torch.equal(terms.double().sum(-1), x.double())
 
 
 def test_the_band_agrees_with_brute_force():
