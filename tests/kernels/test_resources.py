@@ -116,6 +116,8 @@ def test_amd_helper_kernels_need_no_scratch(target):
     [
         *spread(cases(["sm_90a"]), default=3, ci=16),
         *spread(cases(["sm_80"]), default=2, ci=6),
+        ("sm_90a", "bwd", (192, 128)),
+        ("sm_90a", "bwd-ordered", (72, 72)),
         *(("sm_86", feature, (256, 256)) for feature in (["bwd", "fwd"] if IN_CI else ["bwd"])),
     ],
     ids=name,

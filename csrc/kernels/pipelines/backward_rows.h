@@ -163,6 +163,8 @@ class BackwardRows {
     sums.scale(gain);
     if (place_.first_key + Scores::kRows > span.length)
       sums.update([&](float x, int r, int) { return place_.key(r) < span.length ? x : 0; });
+    // If ptxas sees that half of a block of sums is never stored, it serialises the products that make them.
+    if (kSame<Output, float> && columns % 16 != 0) columns = wave_uniform(columns);
     store_rows<Output>(sums, columns - first_column, [&](int r) -> Output* {
       if (place_.key(r) >= span.capacity) return nullptr;
       return span.token<Output>(view, work_.kv_head, place_.key(r)) + work_.split * view.split + first_column;

@@ -22,8 +22,9 @@ struct BackwardBuffers {
   SwizzledTile<T, kKeys, kWidth> values;
   SwizzledTile<T, kQueries, kDepth> queries[kStages];
   SwizzledTile<T, kQueries, kWidth> dout[kStages];
-  SwizzledTile<T, kKeys, kQueries> ds[kDsStages];
+  // Not last: compute-sanitizer takes the addends' step to read twice the bytes that it does.
   Statistics<Config> stats[kStages];
+  SwizzledTile<T, kKeys, kQueries> ds[kDsStages];
   Channel<1> key_channel;
   Channel<kStages> query_channel;
   Channel<kDsStages> ds_channel;
