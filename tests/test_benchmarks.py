@@ -1,13 +1,11 @@
 """The benchmarks' code and arithmetic. Nothing here judges a time."""
 
-import inspect
 import json
 from dataclasses import replace
 
 import pytest
 import torch
 
-import flash_ck
 from benchmarks import report
 from benchmarks.__main__ import main
 from benchmarks.contenders import CONTENDERS, Contender
@@ -15,8 +13,6 @@ from benchmarks.runner import Measurement, Row
 from benchmarks.suites import SUITES, Goal
 from benchmarks.workloads import Workload
 from flash_ck.cli import timing
-
-LACKS_SCORE_MOD = "score_mod" not in inspect.signature(flash_ck.flash_attn_func).parameters
 
 
 def run(tmp_path, suite, *arguments):
@@ -30,7 +26,7 @@ def run(tmp_path, suite, *arguments):
         ("dense", "d64-1k"),
         ("inference", "16x|[a-z]$"),
         ("bias", "bias"),
-        pytest.param("bias", "mod", marks=pytest.mark.xfail(LACKS_SCORE_MOD, reason="score_mod is not built yet")),
+        ("bias", "mod"),
         ("features", ""),
     ],
 )

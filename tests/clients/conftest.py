@@ -1,11 +1,10 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.clients.launch import ROOT
 
 
 @pytest.fixture(scope="session")
