@@ -4,7 +4,6 @@ from torch import Tensor
 
 from flash_ck import flash_attn_with_kvcache
 from flash_ck.interface import checks, passes
-from flash_ck.ops.attention import output_dtype
 
 __all__ = ["bwd", "fwd", "fwd_kvcache", "varlen_bwd", "varlen_fwd"]
 
@@ -146,7 +145,7 @@ def fwd_kvcache(
     num_splits: int,
 ) -> tuple[Tensor, Tensor]:
     if out is not None:  # before the cache is written
-        checks.shaped("out", out, (output_dtype(q),), q.device, (*q.shape[:-1], v_cache.shape[-1]))
+        checks.out(out, q, v_cache)
     result, lse = flash_attn_with_kvcache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table,
         softmax_scale, causal, (window_size_left, window_size_right), softcap or 0.0, rotary_interleaved, alibi_slopes,

@@ -28,15 +28,16 @@ def attend(
         if type(q) in ROUTES:
             return ROUTES[type(q)](call, deterministic, with_random_bytes)
         if not torch.compiler.is_compiling() and library.is_transformed():
-            return _Transformed.apply(call, deterministic, with_random_bytes, q, k, v, bias, sink)
-        return attention.forward(*call, deterministic, with_random_bytes)
-    if not (torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, bias, sink)):
+            results = _Transformed.apply(call, deterministic, with_random_bytes, q, k, v, bias, sink)
+        else:
+            results = attention.forward(call, deterministic, with_random_bytes, True)
+    elif not (torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, bias, sink)):
         return attention.run_forward(call, deterministic, with_random_bytes)
-    if packed is None:
-        return _apply_eager(call, deterministic, with_random_bytes, q, k, v, bias, sink)
-    if packed.shape[-3] == 2:
-        return _apply_eager(call, deterministic, with_random_bytes, q, packed, None, bias, sink)
-    return _apply_eager(call, deterministic, with_random_bytes, None, packed, None, bias, sink)
+    else:
+        inputs = (q, k, v) if packed is None else (q if packed.shape[-3] == 2 else None, packed, None)
+        results = _apply_eager(call, deterministic, with_random_bytes, *inputs, bias, sink)
+    out, lse, random_bytes = results
+    return out, lse[0], random_bytes
 
 
 def _save(ctx: Any, call: Attention, deterministic: bool, results: tuple[Any, ...], packed: Any = None) -> None:
@@ -52,12 +53,17 @@ def _gradients(
     out, lse, *tensors = ctx.saved_tensors
     call = library.call_from(tensors, ctx.scalars)
     _refuse_forward_only(call)
+    if lse.dim() < out.dim():  # a program that was exported before the LSE had a remainder
+        with torch.no_grad():
+            lse = attention.forward(call, False, False, True)[1]
+    elif dlse is not None:
+        dlse = dlse[0]
     arguments = (out, lse, torch.zeros_like(out) if dout is None else dout, dlse, ctx.deterministic, with_dbias)
 
     shape, packed = ctx.packed_shape, None
     # Grad mode is on under create_graph, and then the op is what refuses a second derivative.
     if torch.is_grad_enabled() or library.is_observed(call, (dout, dlse)):
-        dq, dk, dv, dbias, delta = attention.backward(*call, *arguments)
+        dq, dk, dv, dbias, delta = attention.backward(call, *arguments)
         if shape is not None:
             packed = torch.stack((dq, dk, dv)[-shape[-3] :], dim=-3)
     else:
@@ -72,22 +78,24 @@ def _gradients(
     dsink = None
     if with_dsink and call.sink is not None:
         if out.dtype == torch.float16 and dout is not None:
-            delta = delta + _lost_to_subnormals(call, out, lse, dout)
-        dsink = _sink_gradient(call.sink, lse, delta)
+            delta = delta + _lost_to_subnormals(call, out, lse[0], dout)
+        dsink = _sink_gradient(call.sink, lse[0], lse[1], delta)
     return dq, dk, dv, dbias if with_dbias else None, dsink
 
 
 def _refuse_forward_only(call: Attention) -> None:
     if call.k.dtype.itemsize == 1:
         raise ValueError(f"attention has no backward pass for k and v in {call.k.dtype}")
+    if call.alibi_slopes is not None and abs(call.diagonal or 0) > 2**23:  # the passes would round distances apart
+        raise ValueError("attention has no backward pass with alibi_slopes and a diagonal beyond 2**23")
     for name in _FORWARD_ONLY:
         if getattr(call, name) is not None:
             raise ValueError(f"attention has no backward pass with {name}")
 
 
-def _share(logit: Tensor, lse: Tensor) -> Tensor:
+def _share(logit: Tensor, lse: Tensor, remainder: Tensor) -> Tensor:
     """The part of a softmax that `logit` holds. An infinite LSE marks a row that has no weight to share."""
-    return (logit - lse.masked_fill(lse.isinf(), math.inf)).exp()
+    return (logit - lse.masked_fill(lse.isinf(), math.inf) - remainder).exp()
 
 
 @torch.no_grad()
@@ -103,8 +111,8 @@ def _lost_to_subnormals(call: Attention, out: Tensor, lse: Tensor, dout: Tensor)
     return ((lost.float() * dout).sum(-1).mT * smallest_normal).masked_fill(lse.isinf(), 0)
 
 
-def _sink_gradient(sink: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
-    per_head = (_share(sink[:, None], lse) * delta).sum(-1)
+def _sink_gradient(sink: Tensor, lse: Tensor, remainder: Tensor, delta: Tensor) -> Tensor:
+    per_head = (_share(sink[:, None], lse, remainder) * delta).sum(-1)
     return -(per_head.sum(0) if lse.dim() == 3 else per_head).to(sink.dtype)
 
 
@@ -113,7 +121,7 @@ class _Eager(Function):
 
     @staticmethod
     def forward(ctx: Any, call: Attention, deterministic: bool, with_random_bytes: bool, *inputs: Any) -> Any:
-        results = attention.run_forward(call, deterministic, with_random_bytes)
+        results = attention.run_forward(call, deterministic, with_random_bytes, True)
         _save(ctx, call, deterministic, results, inputs[1].shape if inputs[2] is None else None)
         return results
 
@@ -131,7 +139,7 @@ class _Transformed(Function):
 
     @staticmethod
     def forward(call: Attention, deterministic: bool, with_random_bytes: bool, *inputs: Any) -> Any:
-        return attention.forward(*call, deterministic, with_random_bytes)
+        return attention.forward(call, deterministic, with_random_bytes, True)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -144,14 +152,15 @@ class _Transformed(Function):
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _save(ctx, Attention._make(inputs[: library.CALL_SIZE]), inputs[library.CALL_SIZE], output)
+    call, deterministic, *_ = attention.forward.unflatten(inputs)
+    _save(ctx, call, deterministic, output)
 
 
 def _gradients_for_op(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> Any:
-    needed = dict(zip(Attention._fields, ctx.needs_input_grad, strict=False))
+    needed = dict(zip(attention.forward.names, ctx.needs_input_grad, strict=False))
     found: dict[str, Any] = {"captured": [None] * len(needed["captured"])}
     found.update(zip(_DIFFERENTIABLE, _gradients(ctx, dout, dlse, needed["bias"], needed["sink"]), strict=True))
-    return *(found.get(name) for name in Attention._fields), None, None
+    return tuple(map(found.get, needed))
 
 
 def _refuse_second_derivative(*_: Any) -> None:
@@ -159,12 +168,12 @@ def _refuse_second_derivative(*_: Any) -> None:
 
 
 def _save_for_combine(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs, output[1])
+    ctx.save_for_backward(*inputs)
 
 
 def _gradients_for_combine(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor, Tensor]:
-    out_partial, lse_partial, lse = ctx.saved_tensors
-    weights = _share(lse_partial, lse)
+    out_partial, lse_partial = ctx.saved_tensors
+    weights = lse_partial.softmax(0).masked_fill(lse_partial == -math.inf, 0)
     row_weights = weights.mT.unsqueeze(-1)
     # A part that saw no key may hold anything.
     dweights = (out_partial.masked_fill(row_weights == 0, 0) * dout.to(weights.dtype)).sum(-1).mT
@@ -172,6 +181,6 @@ def _gradients_for_combine(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor
     return (row_weights * dout).to(out_partial.dtype), dlse_partial
 
 
-attention.forward.register_autograd(_gradients_for_op, setup_context=_save_for_op)
-attention.backward.register_autograd(_refuse_second_derivative)
+attention.forward.op.register_autograd(_gradients_for_op, setup_context=_save_for_op)
+attention.backward.op.register_autograd(_refuse_second_derivative)
 combine.register_autograd(_gradients_for_combine, setup_context=_save_for_combine)

@@ -50,7 +50,7 @@ def fp8(*shape):
 
 
 LENGTH_ARGUMENTS = {"cu_seqlens_q": ints(0, 1, 3), "max_seqlen_q": 2, "max_seqlen_k": 5}
-POOL = zeros(2, 8, 2, 16)
+POOL, TOKENS = zeros(2, 8, 2, 16), zeros(4, 4, 16)
 GOOD = {
     "flash_attn_func": {"q": zeros(2, 3, 4, 16), "k": zeros(2, 5, 2, 16), "v": zeros(2, 5, 2, 16)},
     "flash_attn_qkvpacked_func": {"qkv": zeros(2, 3, 3, 4, 16)},
@@ -94,6 +94,8 @@ BAD = {
         {"dropout_p": 0.1, "num_splits": 2},
         {"softmax_scale": float("nan")},
         {"softmax_scale": torch.ones((), requires_grad=True)},
+        {"softmax_scale": 1e300},
+        {"softmax_scale": -3e38},
         {"softcap": float("inf")},
         {"window_size": 3},
         {"window_size": (1, 2, 3)},
@@ -113,6 +115,7 @@ BAD = {
         {"learnable_sink": fp32(2)},
         {"k_descale": fp32(2, 4)},
         {"v_descale": zeros(2, 2)},
+        {"v_descale": 1e300},
         {"num_splits": 129},
         {"num_splits": -1},
         {"q": zeros(2, 3, 4, 16), **dict.fromkeys("kv", zeros(1, 1, 2, 16).expand(2, 2**30, 2, 16))},
@@ -133,6 +136,7 @@ BAD = {
     "flash_attn_with_kvcache": [
         {"k_cache": zeros(1, 8, 2, 16), "v_cache": zeros(1, 8, 2, 16)},
         {"v_cache": zeros(2, 7, 2, 16)},
+        {"v_cache": POOL[:1].expand(2, 8, 2, 16)},
         {"k": None},
         {"k": zeros(2, 1, 4, 16)},
         {"v": zeros(2, 2, 2, 16)},
@@ -152,6 +156,9 @@ BAD = {
         {"out": zeros(3, 4, 8)},
         {"out": fp32(3, 4, 16)},
         {"out": GOOD["unified_attention"]["q"]},
+        {"out": TOKENS[1:], "q": TOKENS[:3]},
+        {"out": POOL.view(8, 4, 16)[5:]},
+        {"out": zeros(4, 16).expand(3, 4, 16)},
         {"seqused_k": None},
         {"block_table": None},
         {"sinks": fp32(3)},
@@ -209,12 +216,13 @@ def test_unknown_cpu_backend(monkeypatch):
         flash_ck.flash_attn_func(**GOOD["flash_attn_func"])
 
 
-@pytest.mark.parametrize("cause", ["block_table", "float8_e4m3fn", "k_descale"])
+@pytest.mark.parametrize("cause", ["block_table", "float8_e4m3fn", "k_descale", "diagonal"])
 def test_forward_only_features_refuse_a_backward_pass(cause):
     changes = {
         "block_table": {"k": POOL, "v": POOL, "block_table": ints([0], [1])},
         "float8_e4m3fn": dict.fromkeys("kv", fp8(5, 2, 16)),
         "k_descale": {"k_descale": 2.0},
+        "diagonal": {"diagonal": 2**25, "alibi_slopes": fp32(4)},
     }[cause]
     arguments = {**GOOD["flash_attn_varlen_func"], "q": zeros(3, 4, 16).requires_grad_(), **changes}
     with pytest.raises(ValueError, match=f"no backward pass.*{cause}"):

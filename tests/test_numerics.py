@@ -46,6 +46,89 @@ def test_gradients_keep_their_precision_under_a_large_lse(backend, level):
     verify(backend, q, k, v, attend)
 
 
+def swamping(backend, level, cause):
+    """Options that add `level` to every score of the first 16 of 140 queries."""
+    levels = torch.zeros(140, device=backend.device)
+    levels[:16] = level
+    if cause == "score_mod":
+        return {"score_mod": lambda score, b, h, i, j: score + levels[i]}
+    return {"bias": levels[:, None].repeat(1, 256).bfloat16()}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("cause", ["bias", "score_mod"])
+def test_rows_whose_scores_are_all_swamped(backend, cause):
+    """Their weights are equal, and their LSE is too large to show the count of keys, or of each split's."""
+    q, k, v = backend.qkv(1, 140, 256, 1)
+    lowest = swamping(backend, torch.finfo(torch.bfloat16).min, cause)
+    for options in ({"num_splits": 1}, {"num_splits": 2, "causal": True}):
+        verify(backend, q, k, v, **lowest, **options)
+
+    # -1e9 swamps them in fp32 but not in float64, so the reference keeps the lower level.
+    def attend(**arguments):
+        out, lse = layouts.dense(**arguments | swamping(backend, -1e9, cause))
+        return out, lse.where(lse > -1e8, torch.finfo(torch.bfloat16).min)
+
+    verify(backend, q, k, v, attend, train="qkv", num_splits=1, **lowest)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("level", [-3e4, -1e6, 1e7, -1e9, 1e20])
+@pytest.mark.parametrize("cause", ["bias", "q and k", "ALiBi", "sink"])
+def test_both_passes_use_the_same_weights(backend, cause, level):
+    """However coarse the scores are. With v and dout the identity, out and dv are each pass's weights."""
+    q, k, v = backend.qkv(1, 64, 64, 1, dtype=torch.float16 if abs(level) < 1e9 else torch.bfloat16)
+    identity = torch.eye(64, dtype=v.dtype, device=backend.device)[None, :, None].requires_grad_()
+    options = {"bias": torch.full((64,), level, device=backend.device)}
+    if cause == "q and k":
+        q[..., 0], k[..., 0], options = math.copysign(abs(level * 10) ** 0.5, level), abs(level * 10) ** 0.5, {}
+    elif cause == "ALiBi":
+        options = {"alibi_slopes": torch.full((1,), -level / 2**23, device=backend.device), "diagonal": 2**23}
+    elif cause == "sink":
+        options["learnable_sink"] = torch.full((1,), level, device=backend.device, requires_grad=True)
+    out = flash_ck.flash_attn_func(q, k, identity, softmax_scale=0.1, **options)
+    out.backward(identity.detach())
+
+    eps = torch.finfo(v.dtype).eps
+    weights = out[0, :, 0].detach().double()
+    torch.testing.assert_close(identity.grad[0, :, 0].T.double(), weights, rtol=2 * eps, atol=1e-6)
+    left = 1 - weights.sum(1)
+    if cause == "sink":
+        expected = -(left * weights.diagonal()).sum()
+        torch.testing.assert_close(options["learnable_sink"].grad[0].double(), expected, rtol=0.1, atol=0)
+    else:
+        assert left.abs().max() < eps
+
+
+def test_parts_with_equal_and_huge_lses_combine_to_their_mean(backend):
+    parts = backend.randn(2, 1, 3, 2, 64, dtype=torch.float32).requires_grad_()
+    out, _ = flash_ck.flash_attn_combine(parts, torch.full((2, 1, 2, 3), -1e9, device=backend.device))
+    torch.testing.assert_close(out, parts.mean(0))
+    assert (torch.autograd.grad(out.sum(), parts)[0] == 0.5).all()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("softcap", [1e300, 3e38, 1e30, 1e6, 1e-30, 1e-300])
+def test_any_softcap(backend, softcap):
+    """The yardstick, plain PyTorch in 16 bits, overflows on these, so it has the cap that each amounts to."""
+    q, k, v = backend.qkv(1, 70, 70, 1)
+
+    def attend(**arguments):
+        return layouts.dense(**arguments | {"softcap": softcap})
+
+    verify(backend, q, k, v, attend, alibi_slopes=backend.rand(1) / 8, softmax_scale=None if softcap > 1 else 0.0)
+    if softcap < 1:
+        flat = flash_ck.flash_attn_func(q, k, v, softmax_scale=0.0, softcap=1.0)
+        assert torch.equal(flash_ck.flash_attn_func(q, k, v, softmax_scale=1e30, softcap=softcap), flat)
+
+
+@pytest.mark.parametrize("scale", [1e30, -1e30])
+def test_the_largest_scales_choose_one_key(backend, scale):
+    q, k, v = backend.qkv(1, 70, 200, 1)
+    best = (q[0, :, 0].double() @ k[0, :, 0].double().T * scale).argmax(1)
+    assert torch.equal(flash_ck.flash_attn_func(q, k, v, softmax_scale=scale), v[:, best])
+
+
 @pytest.mark.parametrize("scale", [0.0, -0.125, 0.5, 1e-9, 1e-20])
 @pytest.mark.parametrize("length", [5, 140])
 def test_any_scale(backend, scale, length):

@@ -43,12 +43,15 @@ constexpr void fields(const AttentionParams& self, auto&& visit) {
   FIELD(v);
   FIELD(out);
   FIELD(lse);
+  FIELD(lse_remainder);
   FIELD(queries);
   FIELD(keys);
   FIELD(cache);
   FIELD(batch);
   FIELD(heads);
   FIELD(kv_heads);
+  FIELD(key_columns);
+  FIELD(value_columns);
   FIELD(window_left);
   FIELD(window_right);
   FIELD(diagonal);
@@ -101,8 +104,10 @@ constexpr void fields(const HopperParams& self, auto&& visit) {
 constexpr void fields(const CombineParams& self, auto&& visit) {
   FIELD(out_partial);
   FIELD(lse_partial);
+  FIELD(remainder_partial);
   FIELD(out);
   FIELD(lse);
+  FIELD(lse_remainder);
   FIELD(queries);
   FIELD(batch);
   FIELD(heads);

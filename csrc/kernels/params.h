@@ -42,9 +42,11 @@ struct Captured {
 
 struct AttentionParams {
   View q, k, v, out, lse;
+  View lse_remainder;  // optional: what the LSE lost in rounding, as -1e9 + log(n) loses log(n)
   Sequences queries, keys;
   Cache cache;
   int batch, heads, kv_heads;
+  int key_columns, value_columns;  // of the rows of k and v, where those are not read in whole 16-byte cells
 
   // Key j is visible to query i when i + o - window_left <= j <= i + o + window_right. A negative bound opens its side.
   int window_left, window_right;
@@ -91,7 +93,7 @@ struct HopperParams {
 };
 
 struct CombineParams {
-  View out_partial, lse_partial, out, lse;
+  View out_partial, lse_partial, remainder_partial, out, lse, lse_remainder;
   Sequences queries;
   int batch, heads, splits;
   int max_queries;  // the rows of each entry of the partial results; longer sequences are left alone

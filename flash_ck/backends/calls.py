@@ -67,6 +67,7 @@ class Gradients(NamedTuple):
 
     out: Tensor
     lse: Tensor
+    lse_remainder: Tensor | None
     dout: Tensor
     dlse: Tensor | None
     dq: Tensor
@@ -99,8 +100,13 @@ class Append(NamedTuple):
 class Backend(Protocol):
     """Each method writes every element of the outputs that it is handed, whatever their strides."""
 
-    def forward(self, call: Attention, out: Tensor, lse: Tensor, random_bytes: Tensor | None) -> None:
-        """`random_bytes` is uint8, (b, h, sq, sk) or (h, tq, max_seqlen_k): dropout's draws, 0 at dead tokens."""
+    def forward(
+        self, call: Attention, out: Tensor, lse: Tensor, lse_remainder: Tensor | None, random_bytes: Tensor | None
+    ) -> None:
+        """`lse_remainder` is what the LSE lost in rounding, and 0 where that is -inf.
+
+        `random_bytes` is uint8, (b, h, sq, sk) or (h, tq, max_seqlen_k): dropout's draws, 0 at dead tokens.
+        """
 
     def backward(self, call: Attention, gradients: Gradients) -> None: ...
 

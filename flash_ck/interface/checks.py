@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ck.limits import MAX_DIAGONAL, MAX_TOKENS
+from flash_ck.limits import MAX_DIAGONAL, MAX_SCALE, MAX_TOKENS
+from flash_ck.ops.attention import output_dtype
 
 _MAX_WINDOW = 2**31 - 1  # no key is further than this from a query's diagonal
+_MIN_SOFTCAP = 2.0**-80  # ALiBi's terms are divided by it
+_MAX_CAP_SLOPE = 2.0**126  # of scale / softcap
 
 HALF = (torch.float16, torch.bfloat16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -50,6 +53,10 @@ def shaped(name: str, value: Any, dtypes: tuple[torch.dtype, ...], device: torch
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
 
 
+def out(value: Any, q: Tensor, v: Tensor) -> None:
+    shaped("out", value, (output_dtype(q),), q.device, (*q.shape[:-1], v.shape[-1]))
+
+
 def broadcasts(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
     sizes = value.shape
     fits = len(sizes) <= len(shape)
@@ -73,7 +80,7 @@ def descale(name: str, value: Descale, device: torch.device, shape: tuple[int, i
     if value is None:
         return None
     if not isinstance(value, Tensor):
-        return torch.full((), real(name, value), dtype=torch.float32, device=device)
+        return torch.full((), factor(name, value), dtype=torch.float32, device=device)
     tensor(name, value, FP32, device)
     broadcasts(name, value, shape)
     return value
@@ -108,6 +115,20 @@ def real(name: str, value: Any) -> float:
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
     return value
+
+
+def factor(name: str, value: Any) -> float:
+    """A number that scales fp32 sums, and must leave them room."""
+    if not -MAX_SCALE <= (value := real(name, value)) <= MAX_SCALE:
+        raise ValueError(f"{name} must be within +-2**100, got {value}")
+    return value
+
+
+def softcap(value: Any, scale: float) -> float:
+    """0 for none. In fp32 a huge cap changes no score, and all tiny ones make them equal: so neither need overflow."""
+    if not 0 < (cap := real("softcap", value)) <= MAX_SCALE:
+        return 0.0
+    return max(cap, _MIN_SOFTCAP, abs(scale) / _MAX_CAP_SLOPE)
 
 
 def max_seqlen(name: str, value: Any) -> int:

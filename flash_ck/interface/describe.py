@@ -109,8 +109,9 @@ def describe(
         given = (("q_descale", q_descale), ("k_descale", k_descale), ("v_descale", v_descale))
         descales = tuple(checks.descale(name, value, device, (batch, k_shape[-2])) for name, value in given)
 
-    scale = q_shape[-1] ** -0.5 if softmax_scale is None else checks.real("softmax_scale", softmax_scale)
-    softcap = max(checks.real("softcap", softcap), 0.0) if softcap else 0.0
+    number = checks.real if dtype == torch.float64 else checks.factor
+    scale = q_shape[-1] ** -0.5 if softmax_scale is None else number("softmax_scale", softmax_scale)
+    softcap = checks.softcap(softcap, scale) if softcap else 0.0
     left, right = checks.window(window_size)
     offset = checks.diagonal(diagonal)
     num_splits = checks.integer("num_splits", num_splits)

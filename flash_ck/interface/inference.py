@@ -93,7 +93,7 @@ def flash_attn_with_kvcache(
     if k is None and v is None:
         if rotary_cos is not None or rotary_sin is not None:
             raise ValueError("rotary_cos and rotary_sin need new keys to rotate, but k is None")
-        out, lse, _ = _infer(attention.forward, attention.run_forward, call, (), (False, False))
+        out, lse, _ = _infer(attention.forward, attention.run_forward, call, (), (False, False, False))
     else:
         new = _check_append(call, capacity, k, v, rotary_cos, rotary_sin)
         flags = (bool(rotary_interleaved),)
@@ -141,9 +141,8 @@ def unified_attention(
         names=("k", "v", "seqused_k", "sinks"),
     )  # fmt: skip
     if out is None:
-        return _infer(attention.forward, attention.run_forward, call, (), (False, False))[0]
-    tokens, heads, _ = q.shape
-    checks.shaped("out", out, (attention.output_dtype(call.q),), q.device, (tokens, heads, v.shape[-1]))
+        return _infer(attention.forward, attention.run_forward, call, (), (False, False, False))[0]
+    checks.out(out, call.q, v)
     _infer(attention.forward_into, attention.run_forward_into, call, (out,), (), (out,))
     return out
 
@@ -159,7 +158,7 @@ def _infer(
     """Calls an op out of autograd's sight; or its kernel, when nothing is watching."""
     if library.is_observed(call, tensors):
         with torch.no_grad():
-            return op(*call, *tensors, *flags)
+            return op(call, *tensors, *flags)
     results = run(call, *tensors, *flags)
     if written:
         increment_version(written)

@@ -8,7 +8,7 @@ from torch import Tensor
 from flash_ck.backends.calls import Attention
 from flash_ck.interface import checks
 from flash_ck.interface.describe import Lengths, check_dropout, describe
-from flash_ck.ops import attention, bounds, library
+from flash_ck.ops import attention, bounds, library, overlap
 from flash_ck.ops.seed import draw_rng_state
 
 # dropout_p, softmax_scale, causal, the window's left and right, softcap and alibi_slopes.
@@ -48,13 +48,13 @@ def forward(
     """out, the LSE, dropout's bytes and its seed. `out` is filled, if it is given."""
     q = call.q
     if out is not None:
-        checks.shaped("out", out, (attention.output_dtype(q),), q.device, (*q.shape[:-1], call.v.shape[-1]))
+        checks.out(out, q, call.v)
     if call.dropout_p:
         call = call._replace(rng_state=draw_rng_state(q))
-    flags = (False, bool(with_random_bytes and call.dropout_p))
+    flags = (False, bool(with_random_bytes and call.dropout_p), False)
     if library.is_observed(call, (out,)):
         with torch.no_grad():
-            result, lse, random_bytes = attention.forward(*call, *flags)
+            result, lse, random_bytes = attention.forward(call, *flags)
             out = result if out is None else out.copy_(result)
     else:
         out, lse, random_bytes = attention.run_forward(call, *flags, out)
@@ -89,10 +89,14 @@ def backward(
     arguments = (out, lse, dout, None, bool(deterministic), False)
     with torch.no_grad():
         if library.is_observed(call, (out, lse, dout, *buffers)):
-            *gradients, _, delta = attention.backward(*call, *arguments)
-            for buffer, gradient in zip(buffers, gradients, strict=True):
-                buffer.copy_(gradient)
+            *gradients, _, delta = attention.backward(call, *arguments)
         else:
             bounds.check(call)
-            delta = attention.run_backward(call, *arguments, buffers)[-1]
+            overlap.check_apart({"dq": buffers[0], "dk": buffers[1], "dv": buffers[2]})
+            # A caller may reuse the memory of an input, which has to be read first.
+            reuses = any(overlap.share(dx, x) for dx in buffers for x in (*inputs, out, lse, dout))
+            *gradients, _, delta = attention.run_backward(call, *arguments, None if reuses else buffers)
+        for buffer, gradient in zip(buffers, gradients, strict=True):
+            if buffer is not gradient:
+                buffer.copy_(gradient)
     return buffers[0], buffers[1], buffers[2], delta

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from flash_ck import backends
 from flash_ck.backends.calls import Append, Attention, Gradients
-from flash_ck.ops import bounds
-from flash_ck.ops.library import define
+from flash_ck.ops import bounds, overlap
+from flash_ck.ops.library import Op
 
 Buffers = tuple[Tensor, Tensor, Tensor]
 
@@ -20,9 +20,15 @@ def lse_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
-def _allocate_lse(q: Tensor) -> Tensor:
-    shape, dtype = q.shape, lse_dtype(q)
-    return q.new_empty((shape[0], shape[2], shape[1]) if len(shape) == 4 else (shape[1], shape[0]), dtype=dtype)
+def _allocate_lse(q: Tensor, *leading: int) -> Tensor:
+    shape = q.shape
+    sizes = (shape[0], shape[2], shape[1]) if len(shape) == 4 else (shape[1], shape[0])
+    return q.new_empty((*leading, *sizes), dtype=lse_dtype(q))
+
+
+def split_lse(q: Tensor, lse: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The LSE, and its remainder if the two are stacked."""
+    return (lse[0], lse[1]) if lse.dim() == q.dim() else (lse, None)
 
 
 def _allocate_out(q: Tensor, v: Tensor) -> Tensor:
@@ -33,32 +39,43 @@ def _allocate_out(q: Tensor, v: Tensor) -> Tensor:
 
 
 def _allocate_forward(
-    call: Attention, deterministic: bool = False, with_random_bytes: bool = False, into: Tensor | None = None
+    call: Attention,
+    deterministic: bool = False,
+    with_random_bytes: bool = False,
+    with_remainder: bool = False,
+    into: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     q = call.q
     out = _allocate_out(q, call.v) if into is None else into
-    lse = _allocate_lse(q)
+    lse = _allocate_lse(q, 2) if with_remainder else _allocate_lse(q)
     if not with_random_bytes:
         return out, lse, None
     keys = call.k.shape[1] if call.cu_seqlens_q is None else call.max_seqlen_k
-    return out, lse, q.new_empty((*lse.shape, keys), dtype=torch.uint8)
+    return out, lse, q.new_empty((*lse.shape[with_remainder:], keys), dtype=torch.uint8)
 
 
 def run_forward(
-    call: Attention, deterministic: bool = False, with_random_bytes: bool = False, into: Tensor | None = None
+    call: Attention,
+    deterministic: bool = False,
+    with_random_bytes: bool = False,
+    with_remainder: bool = False,
+    into: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Gives out, the LSE and dropout's bytes. `deterministic` is only on its way to the backward pass."""
+    """Gives out, the LSE and dropout's bytes. `deterministic` is only on its way to the backward pass.
+
+    `with_remainder` stacks the LSE on what its rounding lost, which the backward pass needs: -1e9 + log(n) is -1e9.
+    """
     bounds.check(call, with_random_bytes)
-    if into is not None and into.data_ptr() == call.q.data_ptr() and into.numel():
-        raise ValueError("out must not share memory with q")
-    out, lse, random_bytes = _allocate_forward(call, deterministic, with_random_bytes, into)
-    backends.select(call.q).forward(call, out, lse, random_bytes)
+    if into is not None:
+        overlap.check_written("out", into, call)
+    out, lse, random_bytes = _allocate_forward(call, deterministic, with_random_bytes, with_remainder, into)
+    backends.select(call.q).forward(call, out, *split_lse(call.q, lse), random_bytes)
     return out, lse, random_bytes
 
 
-forward = define(
+forward = Op(
     "forward",
-    {"deterministic": "bool", "with_random_bytes": "bool"},
+    {"deterministic": "bool", "with_random_bytes": "bool", "with_remainder": "bool"},
     "(Tensor, Tensor, Tensor)",
     run_forward,
     _allocate_forward,
@@ -69,7 +86,7 @@ def run_forward_into(call: Attention, out: Tensor) -> None:
     run_forward(call, into=out)
 
 
-forward_into = define("forward_into", {"out": "Tensor"}, "()", run_forward_into, lambda *_: None, mutates=("out",))
+forward_into = Op("forward_into", {"out": "Tensor"}, "()", run_forward_into, lambda *_: None, mutates=("out",))
 
 
 def run_append_forward(
@@ -78,6 +95,8 @@ def run_append_forward(
     """Appends to the caches `call.k` and `call.v`, then attends. As one op, it checks both before it writes."""
     assert call.seqused_k is not None
     bounds.check(call, rotary_positions=None if cos is None else cos.shape[0])
+    overlap.check_not_expanded("k_cache", call.k)
+    overlap.check_not_expanded("v_cache", call.v)
     out, lse, _ = _allocate_forward(call)
     backend = backends.select(call.q)
     rotated_q = None if cos is None else call.q.new_empty(*call.q.shape)
@@ -98,11 +117,11 @@ def run_append_forward(
         queries_advance=bounds.queries_advance(call),
     )
     backend.append(append, rotated_q)
-    backend.forward(call if rotated_q is None else Attention(rotated_q, *call[1:]), out, lse, None)
+    backend.forward(call if rotated_q is None else Attention(rotated_q, *call[1:]), out, lse, None, None)
     return out, lse
 
 
-append_forward = define(
+append_forward = Op(
     "append_forward",
     {"new_k": "Tensor", "new_v": "Tensor", "rotary_cos": "Tensor?", "rotary_sin": "Tensor?", "interleaved": "bool"},
     "(Tensor, Tensor)",
@@ -130,14 +149,18 @@ def run_backward(
     with_dbias: bool,
     into: Buffers | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
-    """Gives dq, dk, dv, dbias and delta. The first three are written to `into`, if that is given."""
+    """Gives dq, dk, dv, dbias and delta. The first three are written to `into`, if that is given.
+
+    `lse` may be stacked on its remainder.
+    """
     results = _allocate_backward(call, with_dbias, into)
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    backends.select(call.q).backward(call, Gradients(out, lse, dout, dlse, *results, deterministic))
+    lse, remainder = split_lse(call.q, lse)
+    backends.select(call.q).backward(call, Gradients(out, lse, remainder, dout, dlse, *results, deterministic))
     return results
 
 
-backward = define(
+backward = Op(
     "backward",
     {
         "out": "Tensor",

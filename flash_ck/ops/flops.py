@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from flash_ck.backends.calls import Attention
-from flash_ck.ops import attention, library  # noqa: F401 (it defines the ops)
+from flash_ck.ops import attention
+from flash_ck.ops.library import Op
 
 
 def _has_values(tensor: Tensor | None) -> bool:
@@ -32,13 +33,13 @@ def _scores(call: Attention) -> int:
     return call.q.shape[-2] * sum(q * (k + call.appended) for q, k in zip(queries, keys, strict=True))
 
 
-def _register(ops: list[Any], qk_products: int, value_products: int) -> None:
-    @register_flop_formula(ops, get_raw=True)
+def _register(op: Op, packet: Any, qk_products: int, value_products: int) -> None:
+    @register_flop_formula(packet, get_raw=True)
     def count(*arguments: Any, **_: Any) -> int:
-        call = Attention(*arguments[: library.CALL_SIZE])
+        call = op.unflatten(arguments)[0]
         return 2 * _scores(call) * (qk_products * call.q.shape[-1] + value_products * call.v.shape[-1])
 
 
-_ops = torch.ops.flash_ck
-_register([_ops.forward, _ops.forward_into, _ops.append_forward], qk_products=1, value_products=1)
-_register([_ops.backward], qk_products=3, value_products=2)
+for _name in ("forward", "forward_into", "append_forward"):
+    _register(getattr(attention, _name), getattr(torch.ops.flash_ck, _name), qk_products=1, value_products=1)
+_register(attention.backward, torch.ops.flash_ck.backward, qk_products=3, value_products=2)

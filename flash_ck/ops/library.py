@@ -20,35 +20,54 @@ _SCHEMA_TYPES = {
 }
 _CALL_SCHEMA = {name: _SCHEMA_TYPES[hint] for name, hint in get_type_hints(Attention).items()}
 
-CALL_SIZE = len(_CALL_SCHEMA)
-OPTIONAL_TENSORS = slice(SCALARS.stop, CALL_SIZE - 1)
+# Exported programs name our ops' arguments, so those of the first release keep their places. Each later one, whether
+# it is a field of `Attention` or an op's own, is added to the end of these, with the default that means "as before".
+APPENDED: dict[str, Any] = {"with_remainder": False}
+
+OPTIONAL_TENSORS = slice(SCALARS.stop, len(_CALL_SCHEMA) - 1)
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
-def define(
-    name: str,
-    arguments: dict[str, str],
-    returns: str,
-    real: Callable[..., Any],
-    fake: Callable[..., Any],
-    mutates: tuple[str, ...] = (),
-) -> torch.library.CustomOpDef:
-    """An op that takes the fields of an `Attention`, then `arguments`. Its kernels take `(call, *arguments)`."""
-    kinds = {**_CALL_SCHEMA, **arguments, **{field: f"Tensor({field}!)" for field in mutates}}
-    schema = f"({', '.join(f'{kind} {field}' for field, kind in kinds.items())}) -> {returns}"
+class Op:
+    """An op that takes the fields of an `Attention`, and `arguments`. It and its kernels are called with
+    `(call, *arguments)`."""
 
-    def unflattened(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def __init__(
+        self,
+        name: str,
+        arguments: dict[str, str],
+        returns: str,
+        real: Callable[..., Any],
+        fake: Callable[..., Any],
+        mutates: tuple[str, ...] = (),
+    ) -> None:
+        kinds = {**_CALL_SCHEMA, **arguments, **{field: f"Tensor({field}!)" for field in mutates}}
+        defaults = {field: default for field, default in APPENDED.items() if field in kinds}
+        self.names = [*(field for field in kinds if field not in defaults), *defaults]  # in the schema's order
+        self._defaults, self._own = defaults, tuple(arguments)
+        self._order = [list(kinds).index(field) for field in self.names]
+        declared = (f"{kinds[x]} {x}" + (f"={defaults[x]!r}" if x in defaults else "") for x in self.names)
+        schema = f"({', '.join(declared)}) -> {returns}"
+        self.op = torch.library.custom_op(f"flash_ck::{name}", self._flat(real), mutates_args=mutates, schema=schema)
+        self.op.register_fake(self._flat(fake))
+
+    def __call__(self, call: Attention, *arguments: Any) -> Any:
+        values = (*call, *arguments)
+        return self.op(*[values[place] for place in self._order])
+
+    def unflatten(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """`(call, *arguments)`. The dispatcher leaves out the last values, where they are their defaults."""
+        given = self._defaults | dict(zip(self.names, values, strict=False))
+        return Attention._make(map(given.__getitem__, Attention._fields)), *map(given.__getitem__, self._own)
+
+    def _flat(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
         def flat(*values: Any) -> Any:
-            results = kernel(Attention(*values[:CALL_SIZE]), *values[CALL_SIZE:])
+            results = kernel(*self.unflatten(values))
             # Compilers want a tensor for every result, so an absent one has no elements.
             return results and tuple(values[0].new_empty(0, dtype=torch.uint8) if r is None else r for r in results)
 
         return flat
-
-    op = torch.library.custom_op(f"flash_ck::{name}", unflattened(real), mutates_args=mutates, schema=schema)
-    op.register_fake(unflattened(fake))
-    return op
 
 
 def tensors_of(call: Attention) -> tuple[Any, ...]:

@@ -5,17 +5,36 @@
 
 namespace flash_ck {
 
+// Past this, the rounding of a logit or of an LSE would show in the weights. Then both passes round the logit alike,
+// and subtract before they scale.
+DEVICE bool is_large(float logit) { return magnitude(logit) > 0x1p8f; }
+
+// The logarithm of a softmax's denominator, with what its rounding lost: in fp32, -1e9 + log(n) is -1e9.
+struct Lse {
+  float value = -kInfinity, remainder = 0;
+
+  // base + log(2) x exponent
+  static DEVICE Lse of(float base, float exponent) {
+    const float value = fused(exponent, kLn2, base);
+    return {value, fused(exponent, kLn2, base - value)};
+  }
+
+  // The denominator itself, over exp(base).
+  DEVICE float over(float base) const { return fast_exp2(((value - base) + remainder) * kLog2e); }
+};
+
 // Each query's weights are taken relative to a reference score, which need only be near its maximum. The reference
 // moves when a score beats it by kSlack, and so most tiles exchange nothing between lanes and rescale nothing.
-template <class Scores, class Element>
+template <class Scores, class Weight>
 class Softmax {
   static constexpr int kRows = Scores::kLaneRows;
   // In powers of two. fp8 spends its range on small weights: the largest stays under 240, where e4m3fnuz ends.
-  static constexpr float kSlack = sizeof(Element) == 1 ? 0.75f : 8, kHeadroom = sizeof(Element) == 1 ? 7 : 0;
+  static constexpr float kSlack = sizeof(Weight) == 1 ? 0.75f : 8, kHeadroom = sizeof(Weight) == 1 ? 7 : 0;
 
  public:
   struct Totals {
-    float lse, normaliser;
+    Lse lse;
+    float normaliser = 0;
   };
 
   // A logit is a score times `unit`, which is positive.
@@ -24,9 +43,9 @@ class Softmax {
     for (int r = 0; r < kRows; ++r) rows_[r] = {-kInfinity, unit * kLog2e, 0, 0, 1};
   }
 
-  DEVICE void raise_maximum(const Scores& scores) {
+  DEVICE void raise_maximum(Scores& scores) {
     float largest[kRows];
-    bool beaten = false;
+    bool beaten = any_large_;
     UNROLL
     for (int r = 0; r < kRows; ++r) {
       // Two chains, to halve the latency.
@@ -41,8 +60,14 @@ class Softmax {
     }
     moved_ = wave_any(beaten);
     if (rarely(moved_)) {
+      bool large = false;
       UNROLL
-      for (int r = 0; r < kRows; ++r) move_reference(rows_[r], Scores::row_max(largest[r]));
+      for (int r = 0; r < kRows; ++r) {
+        move_reference(rows_[r], Scores::row_max(largest[r]));
+        large |= base(rows_[r]) != 0;
+      }
+      any_large_ = wave_any(large);
+      if (rarely(any_large_)) subtract_bases(scores);
     }
   }
 
@@ -65,41 +90,48 @@ class Softmax {
   DEVICE Totals finish(int r, float sink) const {
     const Row& row = rows_[r];
     const float sum = Scores::row_sum(row.sum);
-    Totals totals{-kInfinity, 0};
-    if (sum != 0) totals = {fused(row.reference, unit_, (fast_log2(sum) - row.excess()) * kLn2), fast_reciprocal(sum)};
+    Totals totals;
+    if (sum != 0) totals = {Lse::of(base(row), fast_log2(sum) - row.shift), fast_reciprocal(sum)};
     if (kSink && sink != -kInfinity) {
-      const float top = max(totals.lse, sink), keys = fast_exp2((totals.lse - top) * kLog2e);
-      const float both = keys + fast_exp2((sink - top) * kLog2e);
-      totals = {fused(fast_log2(both), kLn2, top), totals.normaliser * keys * fast_reciprocal(both)};
+      const float top = max(totals.lse.value, sink), keys = totals.lse.over(top), both = keys + Lse{sink}.over(top);
+      totals = {Lse::of(top, fast_log2(both)), totals.normaliser * keys * fast_reciprocal(both)};
     }
     return totals;
   }
 
  private:
-  // A weight is exp2(score * factor + shift).
+  // A weight is exp2((logit - base) x log2(e) + shift), and takes one multiply-add where the base is 0.
   struct Row {
     float reference, factor, shift, sum, correction;
-
-    // The reference's own exponent: the headroom, and what the shift lost in rounding.
-    DEVICE float excess() const { return reference == -kInfinity ? 0 : fused(reference, factor, shift); }
   };
+
+  // The reference's logit, if that is large; otherwise 0.
+  DEVICE float base(const Row& row) const {
+    const float logit = fused(row.reference, unit_, 0);
+    return is_large(logit) && row.reference != -kInfinity ? logit : 0;
+  }
 
   DEVICE void move_reference(Row& row, float largest) const {
     row.correction = 1;
     if (!(largest - row.reference > slack_)) return;  // a query's result does not depend on its neighbours'
-    const float factor = unit_ * kLog2e, old_excess = row.excess(), drop = (row.reference - largest) * factor;
-    // The rounding of a huge shift could overflow the exponential. Such scores are too coarse for their differences to
-    // mean anything, so their factor becomes a power of two, whose products are exact.
-    const bool huge = !(magnitude(largest * factor) < 0x1p22f);
+    const float old_base = row.reference == -kInfinity ? -kInfinity : base(row), old_shift = row.shift;
     row.reference = largest;
-    row.factor = huge ? bit_cast<float>(bit_cast<u32>(factor) & 0x7f800000) : factor;
-    row.shift = fused(-largest, row.factor, huge ? 0 : kHeadroom);
-    row.correction = fast_exp2(drop + row.excess() - old_excess);
+    const bool large = base(row) != 0;
+    row.factor = large ? kLog2e : unit_ * kLog2e;
+    row.shift = large ? kHeadroom : fused(-largest, row.factor, kHeadroom);
+    row.correction = fast_exp2(fused(old_base - base(row), kLog2e, row.shift - old_shift));
     row.sum *= row.correction;
   }
 
+  DEVICE void subtract_bases(Scores& scores) const {
+    scores.update([&](float score, int r, int) {
+      const float from = base(rows_[r]);
+      return fused(score, from != 0 ? unit_ : 1, 0) - from;
+    });
+  }
+
   float unit_, slack_;
-  bool moved_;
+  bool moved_, any_large_ = false;
   Row rows_[kRows];
 };
 

@@ -3,6 +3,7 @@
 
 #include "attention/schedule.h"
 #include "attention/score.h"
+#include "attention/softmax.h"
 #include "pipelines/workspace.h"
 
 namespace flash_ck {
@@ -60,9 +61,10 @@ struct BackwardPrepare : QueryTileKernel<Config> {
     for (int first = 0; first < Config::kQueries; first += Base::kThreads / kRowLanes) {
       const int row = first + thread_index() / kRowLanes, query = tile.first_query + row;
       if (row >= Config::kQueries) break;
-      float lse = kInfinity, delta = 0;
+      float lse = kInfinity, remainder = 0, delta = 0;
       if (query < span.length) {
         lse = *span.token<const float>(params.lse, tile.head, query);
+        if (params.lse_remainder.data) remainder = *span.token<const float>(params.lse_remainder, tile.head, query);
         delta =
             dot(span.token<const T>(params.out, tile.head, query), span.token<const T>(params.dout, tile.head, query));
       }
@@ -72,8 +74,8 @@ struct BackwardPrepare : QueryTileKernel<Config> {
         lse = kInfinity, delta = 0;
       else if (params.dlse.data)
         delta -= *span.token<const float>(params.dlse, tile.head, query);
-      workspace.statistics()->lse[row] = lse;
-      workspace.statistics()->shift[row] = -lse * kLog2e;
+      workspace.statistics()->base[row] = is_large(lse) ? lse : 0;
+      workspace.statistics()->shift[row] = (is_large(lse) ? remainder : lse) * -kLog2e;
       workspace.statistics()->delta[row] = delta;
       if constexpr (Config::kFoldsStatistics) {
         const float shift = is_large(lse) || is_unusual(params.scale) ? 0 : -lse / params.scale;

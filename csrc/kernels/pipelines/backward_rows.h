@@ -39,14 +39,14 @@ class BackwardRows {
   DEVICE void preload(const Stats& stats) {
     UNROLL
     for (int i = 0; i * kWaveSize < Config::kQueries; ++i)
-      lses_[i] = stats.lse[min(i * kWaveSize + lane_index(), Config::kQueries - 1)];
+      bases_[i] = stats.base[min(i * kWaveSize + lane_index(), Config::kQueries - 1)];
   }
 
   // Whether a tile needs masking, or has statistics that the quick form would round too coarsely.
   DEVICE bool is_careful(typename Work::Step step) const {
     bool large = kFoldsLse && is_unusual(params_.scale);
     UNROLL
-    for (const float lse : lses_) large |= is_large(lse);
+    for (const float base : bases_) large |= base != 0;
     return wave_any(large) | !interior_.contains(Range{step.first_query(), step.first_query() + Config::kQueries});
   }
 
@@ -114,7 +114,7 @@ class BackwardRows {
                                           Scores::column_offset(c - c % kWidth)))[c % kWidth];
   }
 
-  // The careful form masks the band, and repeats the forward pass's rounding of the logit before it subtracts the LSE.
+  // The careful form masks the band, and repeats the forward pass's rounding of the logit before it subtracts the base.
   template <bool kCareful, class Weights>
   DEVICE void weigh(Scores& scores, const Stats& stats, Weights& weights) {
     const float unit = score_.unit();
@@ -125,9 +125,10 @@ class BackwardRows {
       seeing[r] = work_.band.queries_of_all({place_.key(r), place_.key(r) + 1}) - place_.query(r, 0);
     auto weight = [&](int r, int c) {
       const auto logit = score_.logit(scores(r, c), place_, r, c);
-      float p = fast_exp2(kCareful    ? (fused(logit.value, unit, 0) - across(stats.lse, c)) * kLog2e
+      const float shift = kFoldsLse && !kCareful ? 0 : across(stats.shift, c);
+      float p = fast_exp2(kCareful    ? fused(fused(logit.value, unit, 0) - across(stats.base, c), kLog2e, shift)
                           : kFoldsLse ? logit.value * (unit * kLog2e)
-                                      : fused(logit.value, unit * kLog2e, across(stats.shift, c)));
+                                      : fused(logit.value, unit * kLog2e, shift));
       p = (score_.allows(place_, r, c) & (!kCareful || seeing[r].contains(Scores::column_offset(c)))) ? p : 0;
       // A user's function may have no finite slope where it has no weight.
       const float sloped = Mods::kScore && p == 0 ? 0 : p * logit.mod_slope * (kLateCapSlope ? 1 : logit.cap_slope);
@@ -177,7 +178,7 @@ class BackwardRows {
   Score<Config, Place> score_;
   Dropout<Place, Config::kDropout> dropout_;
   Range interior_;  // the queries that need no masking
-  float lses_[ceil_div(Config::kQueries, kWaveSize)];
+  float bases_[ceil_div(Config::kQueries, kWaveSize)];
   If<kLateCapSlope, Scores> cap_slopes_;
 };
 

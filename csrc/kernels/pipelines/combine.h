@@ -2,8 +2,7 @@
 #pragma once
 
 #include "attention/sequence.h"
-#include "tile/convert.h"
-#include "tile/wave.h"
+#include "attention/softmax.h"
 
 namespace flash_ck {
 
@@ -29,7 +28,7 @@ struct Combine {
     const Span span = in_batch ? find_span(params.queries, params.batch, packed ? entry - 1 : entry) : Span{};
     const bool exists = query < span.capacity && span.capacity <= params.max_queries;
 
-    float lses[kLaneSplits], top = -kInfinity;
+    Lse lses[kLaneSplits];
     Cell cells[kLaneSplits];
     UNROLL
     for (int i = 0; i < kLaneSplits; ++i) {
@@ -38,19 +37,21 @@ struct Combine {
         return locate<const float>(view, entry, head, query) + split * view.split;
       };
       const bool present = exists && split < params.splits;
-      lses[i] = present ? *partial(params.lse_partial) : -kInfinity;
+      if (present) lses[i].value = *partial(params.lse_partial);
+      if (present && params.remainder_partial.data) lses[i].remainder = *partial(params.remainder_partial);
       cells[i] = present ? *reinterpret_cast<const Cell*>(partial(params.out_partial) + column) : Cell{};
     }
+    float top = -kInfinity;
     UNROLL
-    for (int i = 0; i < kLaneSplits; ++i) top = max_number(top, lses[i]);
+    for (int i = 0; i < kLaneSplits; ++i) top = max_number(top, lses[i].value);
     top = max_lanes<kSplitLanes>(top);
 
     float total = 0;
     Cell sums{};
     UNROLL
     for (int i = 0; i < kLaneSplits; ++i) {
-      if (lses[i] == -kInfinity) continue;  // whatever its output holds
-      const float weight = fast_exp2((lses[i] - top) * kLog2e);
+      if (lses[i].value == -kInfinity) continue;  // whatever its output holds
+      const float weight = lses[i].over(top);
       total += weight;
       UNROLL
       for (int j = 0; j < 4; ++j) sums[j] = fused(weight, cells[i][j], sums[j]);
@@ -60,8 +61,11 @@ struct Combine {
     for (int j = 0; j < 4; ++j) sums[j] = sum_lanes<kSplitLanes>(sums[j]) * (total == 0 ? 0 : fast_reciprocal(total));
 
     if (!exists || thread_index() % kSplitLanes != 0) return;
-    if (column == 0)
-      *span.token<float>(params.lse, head, query) = total == 0 ? -kInfinity : fused(fast_log2(total), kLn2, top);
+    if (column == 0) {
+      const Lse lse = total == 0 ? Lse{} : Lse::of(top, fast_log2(total));
+      *span.token<float>(params.lse, head, query) = lse.value;
+      if (params.lse_remainder.data) *span.token<float>(params.lse_remainder, head, query) = lse.remainder;
+    }
     Output* out = span.token<Output>(params.out, head, query);
     UNROLL
     for (int j = 0; j < 4; ++j) {

@@ -9,7 +9,8 @@
 
 namespace flash_ck {
 
-template <class Config, class Scores>
+// The weights will be rounded to the type Weight.
+template <class Config, class Scores, class Weight = typename Config::Element>
 class ForwardRows {
   using Work = ForwardWork<Config>;
   using Place = QueriesDown<Scores, Config::kPackedHeads>;
@@ -85,7 +86,9 @@ class ForwardRows {
       normalisers.of[r] = totals.normaliser * gain;
       float* lse = destination<float>(params_.lse, r);
       if (!lse || Scores::lane_column() != 0) continue;
-      *lse = is_live(r) ? totals.lse : -kInfinity;
+      const Lse total = is_live(r) ? totals.lse : Lse{};
+      *lse = total.value;
+      if (params_.lse_remainder.data) *destination<float>(params_.lse_remainder, r) = total.remainder;
       if constexpr (Config::kSplit && Config::kFewQueries) {
         // The splits that no block takes are marked as having seen no key.
         NO_UNROLL
@@ -152,7 +155,7 @@ class ForwardRows {
   const Work& work_;
   Place place_;
   Score<Config, Place> score_;
-  Softmax<Scores, typename Config::Element> softmax_;
+  Softmax<Scores, Weight> softmax_;
   Dropout<Place, Config::kDropout> dropout_;
   Range interior_;  // the keys that need no masking
 };

@@ -8,8 +8,9 @@ namespace flash_ck {
 
 template <int kQueries>
 struct alignas(16) PlainStatistics {
-  float lse[kQueries];    // +inf for a query that is dead or sees no key, whose weights are then 0
-  float shift[kQueries];  // -lse * log2(e)
+  // A weight is exp2((logit - base) x log2(e) + shift). The base is 0 unless the LSE is large; it is +inf for a query
+  // that is dead or sees no key.
+  float base[kQueries], shift[kQueries];
   float delta[kQueries];  // sum(dout * out) - dlse
 
   static constexpr int kLse = 0, kDelta = 1;  // among the addends
@@ -24,9 +25,6 @@ struct FoldedStatistics : PlainStatistics<kQueries> {
 
 template <class Config>
 using Statistics = If<Config::kFoldsStatistics, FoldedStatistics<Config::kQueries>, PlainStatistics<Config::kQueries>>;
-
-// Past this, an LSE is subtracted with care, or its rounding would show in the weights.
-DEVICE bool is_large(float lse) { return magnitude(lse) > 0x1p8f; }
 
 // Lets the key tiles add to a part of dq in a fixed order. Blocks start in the order of their turns, so the
 // one that is waited for is always running.

@@ -21,8 +21,12 @@ class Blockwise:
     """Implements `calls.Backend`."""
 
     @_as_a_kernel()
-    def forward(self, call: Attention, out: Tensor, lse: Tensor, random_bytes: Tensor | None) -> None:
-        attention.forward(call, out, lse, random_bytes)
+    def forward(
+        self, call: Attention, out: Tensor, lse: Tensor, lse_remainder: Tensor | None, random_bytes: Tensor | None
+    ) -> None:
+        attention.forward(
+            call, out, lse, torch.empty_like(lse) if lse_remainder is None else lse_remainder, random_bytes
+        )
 
     @_as_a_kernel()
     def backward(self, call: Attention, gradients: Gradients) -> None:
@@ -35,5 +39,5 @@ class Blockwise:
     @_as_a_kernel()
     def combine(self, out_partial: Tensor, lse_partial: Tensor, out: Tensor, lse: Tensor) -> None:
         lse.copy_(lse_partial.logsumexp(0))
-        weights = attention.exp_relative(lse_partial, lse).transpose(-1, -2).unsqueeze(-1)
+        weights = lse_partial.softmax(0).masked_fill(lse_partial == -torch.inf, 0).mT.unsqueeze(-1)
         out.copy_((weights * out_partial.masked_fill(weights == 0, 0)).sum(0))

@@ -12,7 +12,7 @@ from flash_ck.backends.calls import Attention, Gradients
 from flash_ck.mods import interpreter, program
 
 
-def exp_relative(x: Tensor, reference: Tensor) -> Tensor:
+def _exp_relative(x: Tensor, reference: Tensor) -> Tensor:
     """exp(x - reference), and 0 where both are -inf."""
     return (x - reference.masked_fill(reference == -math.inf, 0)).exp_()
 
@@ -79,14 +79,15 @@ def _scores(
     return scores, tanh, slope
 
 
-def _attend(span: Span, queries: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _attend(span: Span, queries: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """A tile of out, of the LSE and of its remainder."""
     call = span.call
     q = span.at_queries(call.q, queries)
     out = q.new_zeros((*q.shape[:-1], call.v.shape[-1]), dtype=dtype)
     maximum = q.new_full((*q.shape[:-1], 1), -math.inf, dtype=dtype)
     if call.sink is not None:
         maximum.copy_(span.per_head(call.sink))
-    total = exp_relative(maximum, maximum)
+    total = _exp_relative(maximum, maximum)
 
     q = _operand(span, q, call.q_descale, dtype)
     for keys in span.key_tiles(queries):
@@ -94,16 +95,19 @@ def _attend(span: Span, queries: slice, dtype: torch.dtype) -> tuple[Tensor, Ten
         v = _operand(span, span.at_keys(call.v, keys), call.v_descale, dtype)
         scores, _, _ = _scores(span, q, k, queries, keys)
         previous, maximum = maximum, torch.maximum(maximum, scores.amax(-1, keepdim=True))
-        p, rescale = exp_relative(scores, maximum), exp_relative(previous, maximum)
+        p, rescale = _exp_relative(scores, maximum), _exp_relative(previous, maximum)
         total = total * rescale + p.sum(-1, keepdim=True)
         if call.dropout_p:
             p *= dropout.factors(span, queries, keys, dtype)
         out = out * rescale + _unfold(span, _fold(span, p) @ v)
-    return out / total.masked_fill(total == 0, 1), (maximum + total.log()).squeeze(-1)
+    lse = maximum + total.log()
+    remainder = (maximum - lse + total.log()).masked_fill(total == 0, 0)
+    return out / total.masked_fill(total == 0, 1), lse.squeeze(-1), remainder.squeeze(-1)
 
 
-def forward(call: Attention, out: Tensor, lse: Tensor, random_bytes: Tensor | None) -> None:
+def forward(call: Attention, out: Tensor, lse: Tensor, remainder: Tensor, random_bytes: Tensor | None) -> None:
     out.zero_()
+    remainder.zero_()
     lse.fill_(-math.inf)
     if random_bytes is not None:
         random_bytes.zero_()
@@ -111,9 +115,10 @@ def forward(call: Attention, out: Tensor, lse: Tensor, random_bytes: Tensor | No
         return
     for span in spans(call):
         for queries in tiles(0, span.queries, QUERY_TILE):
-            out_tile, lse_tile = _attend(span, queries, lse.dtype)
+            out_tile, lse_tile, remainder_tile = _attend(span, queries, lse.dtype)
             span.at_queries(out, queries).copy_(out_tile)
             span.at_scores(lse, queries).copy_(lse_tile)
+            span.at_scores(remainder, queries).copy_(remainder_tile)
             if random_bytes is not None:
                 for keys in tiles(0, span.keys, KEY_TILE):
                     span.at_scores(random_bytes, queries, keys).copy_(dropout.random_bytes(span, queries, keys))
@@ -128,13 +133,14 @@ def _differentiate(span: Span, queries: slice, sums: Gradients) -> None:
         delta -= span.at_scores(sums.dlse, queries)
     span.at_scores(sums.delta, queries).copy_(delta)
     lse = span.at_scores(sums.lse, queries)[..., None]
+    gain = None if sums.lse_remainder is None else span.at_scores(sums.lse_remainder, queries)[..., None].neg().exp()
 
     q, dout = _operand(span, span.at_queries(call.q, queries), None, dtype), _fold(span, dout)
     dq = torch.zeros_like(q)
     for keys in span.key_tiles(queries):
         k, v = (_operand(span, span.at_keys(tensor, keys), None, dtype) for tensor in (call.k, call.v))
         scores, tanh, slope = _scores(span, q, k, queries, keys, with_slope=True)
-        p = kept = exp_relative(scores, lse)
+        p = kept = _exp_relative(scores, lse) if gain is None else _exp_relative(scores, lse).mul_(gain)
         dp = _unfold(span, dout @ v.mT)
         if call.dropout_p:
             factors = dropout.factors(span, queries, keys, dtype)

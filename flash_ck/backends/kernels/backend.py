@@ -83,19 +83,19 @@ class Kernels:
         plan = self._plans[key] = planner.finish()
         plan.run(tensors)
 
-    def forward(self, call: Attention, out: Tensor, lse: Tensor, random_bytes: Tensor | None) -> None:
-        if self._replay(_forward_parts(call, out, lse, random_bytes)) or not lse.numel():
+    def forward(
+        self, call: Attention, out: Tensor, lse: Tensor, lse_remainder: Tensor | None, random_bytes: Tensor | None
+    ) -> None:
+        if self._replay(_forward_parts(call, out, lse, lse_remainder, random_bytes)) or not lse.numel():
             return
         if _has_no_sequences(call):
-            out.zero_()
+            _clear(out, lse_remainder, random_bytes)
             lse.fill_(-torch.inf)
-            if random_bytes is not None:
-                random_bytes.zero_()
             return
         conform.check_dtype(call.q, self.device.target)
         call = conform.attention(call, reads_column_major=True)
         written = conform.writable(out, call.v.size(-1))
-        self._run(plan_forward, _forward_parts, call, written, lse, random_bytes)
+        self._run(plan_forward, _forward_parts, call, written, lse, lse_remainder, random_bytes)
         conform.copy_back(out, written)
 
     def backward(self, call: Attention, gradients: Gradients) -> None:
@@ -107,9 +107,7 @@ class Kernels:
         if gradients.dbias is None and self._replay(_backward_parts(call, gradients)):
             return
         if _has_no_sequences(call) or not gradients.lse.numel():
-            for tensor in (gradients.dq, gradients.dk, gradients.dv, gradients.dbias, gradients.delta):
-                if tensor is not None:
-                    tensor.zero_()
+            _clear(gradients.dq, gradients.dk, gradients.dv, gradients.dbias, gradients.delta)
             return
         conform.check_dtype(call.q, self.device.target)
         call = conform.attention(call, reads_column_major=False)
@@ -152,6 +150,12 @@ class Kernels:
             out,
             lse,
         )
+
+
+def _clear(*tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None:
+            tensor.zero_()
 
 
 def _has_no_sequences(call: Attention) -> bool:

@@ -48,7 +48,7 @@ def plan_backward(planner: Planner, call: Attention, gradients: Gradients) -> No
     for names, axes in (
         (("out", "dout", "dq"), TOKEN_AXES),
         (("dk", "dv"), partial_axes),
-        (("lse", "dlse", "delta"), LSE_AXES),
+        (("lse", "lse_remainder", "dlse", "delta"), LSE_AXES),
         (("dbias",), PAIR_AXES),
     ):
         for name in names:

@@ -16,6 +16,8 @@ def plan_combine(
     out: Tensor,
     lse: Tensor,
     offsets: Buffer | None = None,
+    remainder_partial: Buffer | None = None,
+    remainder: Tensor | None = None,
 ) -> None:
     """`out_partial` is (splits, entries, tokens, heads, columns). With `offsets`, entry i is sequence i - 1."""
     splits, entries, tokens, heads, _ = out_partial.shape
@@ -28,6 +30,8 @@ def plan_combine(
     arguments.view("lse_partial", lse_partial, lse_axes)
     arguments.view("out", planner.given(out), TOKEN_AXES)
     arguments.view("lse", planner.given(lse), LSE_AXES)
+    arguments.view("remainder_partial", remainder_partial, lse_axes)
+    arguments.view("lse_remainder", planner.buffer(remainder), LSE_AXES)
     threads = entries * tokens * heads * -(-out.size(-1) // helpers.COMBINE_CELL) * helpers.combine_split_lanes(splits)
     planner.launch(
         helpers.combine(dtype_name(out.dtype), out.size(-1), splits), arguments, -(-threads // helpers.THREADS)

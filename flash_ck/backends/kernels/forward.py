@@ -17,8 +17,10 @@ from flash_ck.rtc.kernel import UNLIMITED
 _ANY_LENGTH = 1024  # its tiles are good for short sequences and long
 
 
-def plan_forward(planner: Planner, call: Attention, out: Tensor, lse: Tensor, random_bytes: Tensor | None) -> None:
-    forward = _Forward(planner, call, out, lse)
+def plan_forward(
+    planner: Planner, call: Attention, out: Tensor, lse: Tensor, remainder: Tensor | None, random_bytes: Tensor | None
+) -> None:
+    forward = _Forward(planner, call, out, lse, remainder)
     sizes, longest = forward.sizes, forward.longest_q
     fills_batch = sizes.queries >= sizes.batch * longest
     if call.num_splits == 1 and sizes.packed_queries and not call.dropout_p:
@@ -63,8 +65,8 @@ def choose_splits(solution: Solution, tiles: int, keys: int, units: int, *, ragg
 
 
 class _Forward:
-    def __init__(self, planner: Planner, call: Attention, out: Tensor, lse: Tensor) -> None:
-        self.planner, self.call, self.out, self.lse = planner, call, out, lse
+    def __init__(self, planner: Planner, call: Attention, out: Tensor, lse: Tensor, remainder: Tensor | None) -> None:
+        self.planner, self.call, self.out, self.lse, self.remainder = planner, call, out, lse, remainder
         self.sizes = describe.sizes_of(call)
         self.longest_q, self.longest_k = describe.longest(call)
         self.arguments = describe.attention_arguments(planner, call)
@@ -113,20 +115,33 @@ class _Forward:
         if splits == 1:
             arguments.view("out", planner.given(self.out), TOKEN_AXES)
             arguments.view("lse", planner.given(self.lse), LSE_AXES)
+            arguments.view("lse_remainder", planner.buffer(self.remainder), LSE_AXES)
             self._launch(solution, arguments, slots * head_groups)
             return
         rows = (slots, max_queries) if one_tile else (1 if sizes.packed_queries else sizes.batch, sizes.queries)
         out_partial = planner.workspace(splits, *rows, sizes.heads, call.v.size(-1))
-        lse_partial = planner.workspace(splits, *rows, sizes.heads)
+        lse_partial, remainders = (planner.workspace(splits, *rows, sizes.heads) for _ in range(2))
         arguments.view("out", out_partial, f"split {TOKEN_AXES}")
         arguments.view("lse", lse_partial, "split batch token head")
+        arguments.view("lse_remainder", remainders, "split batch token head")
         # A packed launch counts its tokens straight through the entries.
         arguments.numbers |= {"out.token": out_partial.strides[2], "lse.token": lse_partial.strides[2]}
+        arguments.numbers["lse_remainder.token"] = remainders.strides[2]
         self._launch(
             replace(solution, problem=replace(solution.problem, op="splitkv")), arguments, slots * head_groups * splits
         )
         offsets = planner.buffer(call.cu_seqlens_q) if one_tile else None
-        plan_combine(planner, out_partial, lse_partial, "split batch token head", self.out, self.lse, offsets)
+        plan_combine(
+            planner,
+            out_partial,
+            lse_partial,
+            "split batch token head",
+            self.out,
+            self.lse,
+            offsets,
+            remainders,
+            self.remainder,
+        )
 
     def _launch(self, solution: Solution, arguments: Arguments, items: int) -> None:
         mapped = {"q": self.call.q, "k": self.call.k, "v": self.call.v, "out": self.out}
