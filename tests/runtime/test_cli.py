@@ -18,7 +18,9 @@ TUNE = ["tune", "--op", "fwd", "--batch", "1", "--seqlen", "100", "--heads", "1"
 VERSION_1 = """{"version": 1, "results": [{"device": "a GPU (gfx942)",
  "problem": {"op": "fwd", "dtype": "bfloat16", "head_dim": 64, "value_dim": 64, "cache_dtype": "bfloat16",
   "causal": true, "seqlen_q": 128, "seqlen_k": 128},
- "solution": "portable 128x32", "microseconds": {"portable 128x32": 5.0, "portable 128x64": 6.0}}]}"""
+ "solution": "portable 256x64 waves=8 block_size=32 stages=2 occupancy=2 queries_in_registers",
+ "microseconds": {"portable 128x32": 5.0, "portable 128x64": 6.0}}]}"""
+WINNER = json.loads(VERSION_1)["results"][0]["solution"]
 TUNED = rtc.Problem(op="fwd", dtype="bfloat16", head_dim=64, causal=True, seqlen_q=128, seqlen_k=128)
 
 
@@ -90,12 +92,54 @@ def test_later_runs_use_what_tune_stored(device, tuning_file):
 
 def test_version_1_is_read_and_kept_whole(tuning_file):
     tuning_file.write_text(VERSION_1)
-    assert tuning.winner("a GPU (gfx942)", TUNED) == "portable 128x32"
+    assert tuning.winner("a GPU (gfx942)", TUNED) == WINNER
     assert tuning.winner("another GPU (gfx942)", TUNED) is None
     for times in ({"a": 2.0, "b": 1.0}, {"a": 1.0, "b": 2.0}):
         tuning.store("another GPU (gfx942)", TUNED, times)
     old, new = tuning.results(tuning_file)
     assert old == json.loads(VERSION_1)["results"][0] and new["solution"] == "a"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_the_file_is_read_as_editors_save_it(tuning_file, encoding):
+    tuning_file.write_text(VERSION_1, encoding, newline="\r\n")
+    assert tuning.winner("a GPU (gfx942)", TUNED) == WINNER
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"causal": true', '"causal": true, "dropout": false, "page_size": 0, "bias_dtype": null'),
+        ('"value_dim": 64, "cache_dtype": "bfloat16",', ""),
+        ('"seqlen_k": 128', '"seqlen_k": 100'),
+        ('"dtype": "bfloat16"', '"dtype": "torch.bfloat16"'),
+    ],
+)
+def test_an_edit_that_means_the_same_is_honoured(tuning_file, caplog, old, new):
+    tuning_file.write_text(VERSION_1.replace(old, new))
+    assert old in VERSION_1 and tuning.winner("a GPU (gfx942)", TUNED) == WINNER and not caplog.records
+    tuning.store("a GPU (gfx942)", TUNED, {"a": 1.0})
+    assert len(tuning.results(tuning_file)) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("256x64 ", "256x46 "), ('"causal"', '"casual"'), ("true", '"yes"'), ("(gfx942)", "(gfx924)"), ('"fwd"', '"fw"')],
+)
+def test_a_mistyped_result_draws_one_warning_and_spares_the_others(tuning_file, caplog, old, new):
+    results = [json.loads(text)["results"][0] for text in (VERSION_1, VERSION_1.replace(old, new))]
+    tuning_file.write_text(json.dumps({"version": 1, "results": results}))
+    assert [tuning.winner("a GPU (gfx942)", TUNED) for _ in range(2)] == [WINNER] * 2
+    (warning,) = caplog.messages
+    assert f"result 2 of {tuning_file}" in warning and new.strip('"() ') in warning
+
+
+def test_a_link_is_written_through(tuning_file, tmp_path):
+    (shared := tmp_path / "shared.json").write_text(VERSION_1)
+    shared.chmod(0o664)
+    tuning_file.symlink_to(shared)
+    tuning.store("another GPU (gfx942)", TUNED, {"a": 1.0})
+    assert tuning_file.is_symlink() and len(tuning.results(shared)) == 2 and shared.stat().st_mode & 0o777 == 0o664
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"version": 2, "results": []}', '{"version": 1, "results": [{}]}'])
