@@ -9,6 +9,9 @@ from flash_ck.rtc.log import logger
 # Without -munsafe-fp-atomics a float atomicAdd is a compare-and-swap loop. It is unsafe only on fine-grained memory,
 # and we add only into workspaces from torch's allocator.
 _AMD_FLAGS = ("-std=c++20", "-O3", "-munsafe-fp-atomics")
+# On gfx11, a v_dual_* whose halves read registers of one parity can read a stale value (llvm/llvm-project#220348).
+# Not the target feature "-vopd": that also clears the generation, and the kernel is then dropped in silence.
+_NO_DUAL_ISSUE = ("-mllvm", "-amdgpu-enable-vopd=0")
 _NVIDIA_FLAGS = ("-std=c++20", "-default-device", "--ptxas-options=-v")
 
 
@@ -17,7 +20,9 @@ def compile_kernel(source: str, arch: str) -> Binary:
 
     Each compiler has cache entries of its own, but a machine with no compiler takes any compiler's.
     """
+    flags: tuple[str, ...]
     flags, describe = (_AMD_FLAGS, amd_binary) if compilers.is_amd(arch) else (_NVIDIA_FLAGS, nvidia_binary)
+    flags += _NO_DUAL_ISSUE if arch.startswith("gfx11") else ()
     headers = sources.headers(source)
     key = [arch, " ".join(flags), source, *headers, *headers.values()]
 

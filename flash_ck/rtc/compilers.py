@@ -105,11 +105,18 @@ class Nvrtc(_RuntimeCompiler):
         self._call("GetSupportedArchs", self._archs)
 
     def supports(self, arch: str) -> bool:
-        return int(arch.removeprefix("sm_").rstrip("af")) in self._archs
+        return self._nearest(arch) is not None
+
+    def _nearest(self, arch: str) -> str | None:
+        """A cubin also runs on the later minor versions of its GPU, so NVRTC 12.8 can serve sm_103 and sm_121."""
+        if (number := int(arch.removeprefix("sm_").rstrip("af"))) in self._archs:
+            return arch
+        earlier = [known for known in self._archs if known // 10 == number // 10 and known < number]
+        return f"sm_{min(earlier)}" if earlier and arch[-1].isdigit() else None
 
     def _target_flags(self, arch: str) -> list[str]:
         # NVRTC's own cache would start the CUDA driver, and leave ptxas's report out of the log.
-        return [f"--gpu-architecture={arch}", *(["--no-cache"] if self._version >= (12, 9) else [])]
+        return [f"--gpu-architecture={self._nearest(arch)}", *(["--no-cache"] if self._version >= (12, 9) else [])]
 
 
 class Hiprtc(_RuntimeCompiler):
@@ -179,7 +186,10 @@ class Clang(Compiler):
 
 
 _AMD_COMPILERS: dict[str, type[Compiler]] = {"hiprtc": Hiprtc, "clang": Clang}
-_NVIDIA_REMEDY = "A CUDA build of PyTorch brings NVRTC, and so does `pip install --upgrade nvidia-cuda-nvrtc`."
+_NVIDIA_REMEDY = (
+    "A CUDA build of PyTorch brings its own NVRTC, and that one is used: install a build for a CUDA that knows this "
+    "GPU. Beside any other build, `pip install --upgrade nvidia-cuda-nvrtc`."
+)
 _AMD_REMEDY = (
     "Install a ROCm build of PyTorch that knows this GPU, set ROCM_PATH to a ROCm that does, "
     "or install a recent clang and lld (on Debian, `apt install clang-22 lld-22`)."

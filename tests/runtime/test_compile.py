@@ -145,3 +145,12 @@ def test_without_a_compiler_the_cache_serves_and_a_miss_gives_the_remedy(arch, r
     assert compile_kernel(SOURCE, arch) == prebuilt
     with pytest.raises(compilers.CompilerNotFound, match=remedy):
         compile_kernel(SOURCE + "// another", arch)
+
+
+@pytest.mark.parametrize(("arch", "built"), [("sm_103", 100), ("sm_121", 120), ("sm_110", None), ("sm_100a", None)])
+def test_an_older_nvrtc_builds_for_an_earlier_gpu_of_the_same_family(monkeypatch, arch, built):
+    compiler = require_compiler("sm_120")
+    monkeypatch.setattr(compiler, "_archs", [80, 86, 89, 90, 101, 120] + [100] * (arch != "sm_100a"))  # as 12.8 has
+    assert compiler.supports(arch) == bool(built)
+    if built:
+        assert f"for 'sm_{built}'" in compiler.compile('extern "C" __global__ void f() {}', {}, arch, ["-Xptxas=-v"])[1]

@@ -2,9 +2,9 @@
 
 import contextlib
 import mmap
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +28,17 @@ class Device(ABC):
     def load(self, kernels: Sequence[Kernel]) -> list[_C.Kernel]:
         """Those that are not in the disk cache compile side by side."""
         if missing := [kernel for kernel in kernels if kernel.source not in self._loaded]:
-            with ThreadPoolExecutor(len(missing)) as pool:
-                builds = list(pool.map(self._build, missing))
-            for kernel, built in zip(missing, builds, strict=True):
-                self._loaded.setdefault(kernel.source, self._load(kernel, built))
+            for kernel in missing[1:]:
+                # The cache hands the result over, and a failure is met again below. No thread starts at shutdown.
+                with contextlib.suppress(RuntimeError):
+                    threading.Thread(target=self._try_to_build, args=(kernel,)).start()
+            for kernel in missing:
+                self._loaded.setdefault(kernel.source, self._load(kernel, self._build(kernel)))
         return [self._loaded[kernel.source] for kernel in kernels]
+
+    def _try_to_build(self, kernel: Kernel) -> None:
+        with contextlib.suppress(Exception):
+            self._build(kernel)
 
     @abstractmethod
     def _build(self, kernel: Kernel) -> Any: ...
