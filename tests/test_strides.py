@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import flash_ck
 from tests.support import layouts
-from tests.support.verify import verify
+from tests.support.verify import verify, verify_result
 
 
 def stored_as(*order):
@@ -46,6 +47,49 @@ def test_column_major_values_across_tiles(backend, keys):
     v[1, 131:] = math.nan
     used = backend.index([keys, 131])
     verify(backend, q, k, v, lambda v, laid_out=v, **rest: layouts.dense(v=laid_out, **rest), train=(), seqused_k=used)
+
+
+# Head dim, whether the cache is fp8, and the layouts of k and v.
+AWKWARD_CACHES = {
+    "head dim 100": (100, False, None, None),
+    "head dim 50": (50, False, None, None),
+    "fp8, head dim 72": (72, True, None, None),
+    "fp8, head dim 35": (35, True, None, None),
+    "column-major values": (64, False, None, "column-major"),
+    "fp8, column-major values": (64, True, None, "column-major"),
+    "misaligned keys": (64, False, "misaligned", None),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "paged", "queries"),
+    [
+        pytest.param("head dim 100", True, 1, marks=pytest.mark.core),
+        *((kind, True, 1) for kind in list(AWKWARD_CACHES)[1:]),
+        ("head dim 100", False, 70),
+        ("fp8, column-major values", False, 3),
+    ],
+)
+def test_a_cache_is_never_copied(backend, kind, paged, queries):
+    d, fp8, *layouts_of = AWKWARD_CACHES[kind]
+    q, *live = backend.qkv(2, queries, 96, 4, 2, d)
+    live = [x.to(backend.fp8) if fp8 else x for x in live]
+    pools = [x.new_full((400, 96, 2, d), math.nan) for x in live]
+    entries = backend.index([311, 7])
+    for pool, x in zip(pools, live, strict=True):
+        pool[311], pool[7] = x
+    where = {"cache_batch_idx": entries}
+    if paged:
+        pools = [pool.view(-1, 16, 2, d) for pool in pools]
+        where = {"block_table": 6 * entries[:, None] + backend.index(range(6))}
+    pools = [LAYOUTS[layout](pool) if layout else pool for pool, layout in zip(pools, layouts_of, strict=True)]
+
+    options = {"seqused_k": backend.index([96, 75]), "causal": True}
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen:
+        results = layouts.cached(q, *pools, **where, **options)
+    verify_result(backend, *results, q, *live, **options)
+    largest = max(max(event.cpu_memory_usage, event.device_memory_usage) for event in seen.events())
+    assert results[0].nbytes <= largest < pools[0].nbytes / 8
 
 
 def test_dout_of_a_sum(backend):
@@ -91,7 +135,7 @@ def test_saved_tensor_hooks_may_change_the_layout(backend, hooks):
 def test_packed_gradient_is_written_in_place(backend):
     qkv = backend.randn(1, 9, 3, 2, 64).requires_grad_()
     out = flash_ck.flash_attn_qkvpacked_func(qkv, causal=True)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with profile(activities=[ProfilerActivity.CPU]) as seen:
         out.backward(out.detach())
-    assert not {"aten::stack", "UnbindBackward0"} & {event.name for event in profile.events()}
+    assert not {"aten::stack", "UnbindBackward0"} & {event.name for event in seen.events()}
     assert qkv.grad.isfinite().all()

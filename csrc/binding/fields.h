@@ -104,14 +104,15 @@ constexpr void fields(const HopperParams& self, auto&& visit) {
 constexpr void fields(const CombineParams& self, auto&& visit) {
   FIELD(out_partial);
   FIELD(lse_partial);
-  FIELD(remainder_partial);
   FIELD(out);
   FIELD(lse);
+  FIELD(remainder_partial);
   FIELD(lse_remainder);
   FIELD(queries);
   FIELD(batch);
   FIELD(heads);
   FIELD(splits);
+  FIELD(log2_split_lanes);
   FIELD(max_queries);
 }
 

@@ -42,7 +42,7 @@ struct Captured {
 
 struct AttentionParams {
   View q, k, v, out, lse;
-  View lse_remainder;  // optional: what the LSE lost in rounding, as -1e9 + log(n) loses log(n)
+  float* lse_remainder;  // optional, and laid out like `lse`: what that lost in rounding, as -1e9 + log(n) loses log(n)
   Sequences queries, keys;
   Cache cache;
   int batch, heads, kv_heads;
@@ -93,10 +93,12 @@ struct HopperParams {
 };
 
 struct CombineParams {
-  View out_partial, lse_partial, remainder_partial, out, lse, lse_remainder;
+  View out_partial, lse_partial, out, lse;
+  float *remainder_partial, *lse_remainder;  // optional, and laid out like the LSEs
   Sequences queries;
   int batch, heads, splits;
-  int max_queries;  // the rows of each entry of the partial results; longer sequences are left alone
+  int log2_split_lanes;  // of the threads that share a row's splits out
+  int max_queries;       // the rows of each entry of the partial results; longer sequences are left alone
 };
 
 struct AppendParams {

@@ -1,4 +1,5 @@
 // The simulator's number formats and matrix product, and its count of LDS cycles.
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -70,6 +71,20 @@ void multiply(int m, int n, int k, const float* __restrict a, const float* __res
         sums += a[i * k + depth] * *reinterpret_cast<const Row*>(b + depth * n + first);
       *reinterpret_cast<Row*>(d + i * n + first) += sums;
     }
+  }
+}
+
+void multiply_short(int m, int n, int k, const float* a, const float* b, float* d) {
+  constexpr int kBits = 14;
+  for (int i = 0; i < m * n; ++i) {
+    auto term = [&](int depth) { return depth < 0 ? d[i] : a[i / n * k + depth] * b[depth * n + i % n]; };
+    float largest = 0, sum = 0;
+    for (int depth = -1; depth < k; ++depth) largest = std::max(largest, std::fabs(term(depth)));
+    int exponent;
+    std::frexp(largest, &exponent);
+    const float step = std::ldexp(1.0f, std::max(exponent - kBits, -126)), steps = 1 / step;
+    for (int depth = -1; depth < k; ++depth) sum += std::trunc(term(depth) * steps);
+    d[i] = sum * step;
   }
 }
 

@@ -1,5 +1,6 @@
 // The simulator's scheduler. A wave runs until it cannot, so waves drift as far apart as their barriers let them, and
-// the order in which they get their turns is drawn afresh for every round. FLASH_CK_SIM_SEED changes the draws.
+// the order in which they get their turns is drawn afresh for every round. So is the order of a launch's blocks.
+// FLASH_CK_SIM_SEED changes the draws.
 #include "runtime.h"
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -36,6 +38,7 @@ struct Fiber {
   Context context;
   bool finished;
   std::array<Pending, static_cast<int>(Queue::kCount)> queues;
+  std::vector<int> unfenced[2];  // the cells that it has read, and written, since its last proxy fence
 };
 
 struct Wave {
@@ -60,6 +63,8 @@ struct Block {
   std::vector<Wave> waves;
   std::array<Gate, 16> gates;
   std::map<const void*, std::vector<Deferred>> loads;
+  std::vector<int> unfenced[2];  // for each cell, how many such reads and writes there are
+  int unfenced_writes = 0;
   Context scheduler;
   unsigned long progress = 0, progress_at_lap = 0;
   const char* error = nullptr;
@@ -94,12 +99,15 @@ void run_block(int index, const Stacks& stacks, std::minstd_rand& random) {
   std::memset(block->shared, 0xff, geometry.shared_bytes);
   block->gates = {};
   block->loads.clear();
+  for (auto& counts : block->unfenced) counts.assign(geometry.shared_bytes / 16 + 1, 0);
+  block->unfenced_writes = 0;
   for (unsigned thread = 0; thread < geometry.threads; ++thread) {
     Fiber& fiber = block->fibers[thread];
     fiber.lane = {static_cast<int>(thread), index, static_cast<int>(geometry.blocks), block->shared};
     fiber.wave = &block->waves[thread / geometry.wave_size];
     fiber.finished = false;
     fiber.queues = {};
+    for (auto& cells : fiber.unfenced) cells.clear();
     fiber.context.prepare(stacks.of(thread), Stacks::kBytes, run_lane);
     if (thread % geometry.wave_size == 0)
       *fiber.wave = {&fiber, static_cast<int>(geometry.wave_size), 0, 0, nullptr, {}};
@@ -141,7 +149,10 @@ const char* launch(const Geometry& geometry, void (*kernel)(const void*, void*),
   block = &state;
   const char* seed = std::getenv("FLASH_CK_SIM_SEED");
   std::minstd_rand random(seed ? std::strtoul(seed, nullptr, 10) + 1 : 1);
-  for (unsigned index = 0; index < geometry.blocks && !state.error; ++index) run_block(index, stacks, random);
+  std::vector<int> order(geometry.blocks);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), random);
+  for (auto index = order.begin(); index != order.end() && !state.error; ++index) run_block(*index, stacks, random);
   return state.error;
 }
 
@@ -228,6 +239,32 @@ void check_shared(const void* address, unsigned long bytes, unsigned long alignm
   if (offset > block->geometry.shared_bytes || bytes > block->geometry.shared_bytes - offset)
     fail("an access outside shared memory");
   if (offset % alignment) fail("a misaligned access to shared memory");
+}
+
+void note_ordinary(const void* address, Access access) {
+  const int kind = static_cast<int>(access), cell = (static_cast<const char*>(address) - block->shared) / 16;
+  current->unfenced[kind].push_back(cell);
+  ++block->unfenced[kind][cell];
+  block->unfenced_writes += access == Access::kWrite;
+}
+
+void fence_proxies() {
+  block->unfenced_writes -= current->unfenced[static_cast<int>(Access::kWrite)].size();
+  for (int kind = 0; kind < 2; ++kind) {
+    for (const int cell : current->unfenced[kind]) --block->unfenced[kind][cell];
+    current->unfenced[kind].clear();
+  }
+}
+
+bool has_unfenced_writes() { return block->unfenced_writes > 0; }
+
+void check_fenced(const void* address, unsigned long bytes, Access access) {
+  const auto& [reads, writes] = block->unfenced;
+  const unsigned long first = (static_cast<const char*>(address) - block->shared) / 16;
+  for (unsigned long cell = first; cell < first + bytes / 16; ++cell) {
+    if (writes[cell] || (access == Access::kWrite && reads[cell]))
+      fail("wgmma or TMA follows an ordinary access to shared memory with no proxy fence between them");
+  }
 }
 
 void poison(void* address, unsigned long bytes) { std::memset(address, 0xff, bytes); }

@@ -9,7 +9,7 @@ struct Geometry {
   unsigned long shared_bytes;
 };
 
-// Runs the blocks one after another, with a fiber for each lane. Returns what went wrong, or null.
+// Runs the blocks one after another, in a drawn order, with a fiber for each lane. Returns what went wrong, or null.
 const char* launch(const Geometry& geometry, void (*kernel)(const void* params, void* shared), const void* params);
 
 // The lane that is running.
@@ -67,8 +67,18 @@ void check_shared(const void* address, unsigned long bytes, unsigned long alignm
 // Fills them with NaN, as they are while a copy is in flight.
 void poison(void* address, unsigned long bytes);
 
+// wgmma and TMA reach shared memory through the async proxy. Where an ordinary access came first, and either of the two
+// writes, the ordinary one's thread must have fenced in between. Accesses are followed by the 16-byte cell.
+enum class Access { kRead, kWrite };
+void note_ordinary(const void* address, Access access);
+void fence_proxies();
+bool has_unfenced_writes();
+void check_fenced(const void* address, unsigned long bytes, Access access);
+
 // d (m x n) += a (m x k) b (k x n), each row after row.
 void multiply(int m, int n, int k, const float* a, const float* b, float* d);
+// The same as NVIDIA's fp8 products do it: the sum and each term keep only the 14 leading bits of the largest of them.
+void multiply_short(int m, int n, int k, const float* a, const float* b, float* d);
 
 // Number formats, from their definitions.
 enum class Format { kF16, kBf16, kE4m3, kE4m3fnuz };

@@ -103,7 +103,7 @@ class Backend(Protocol):
     def forward(
         self, call: Attention, out: Tensor, lse: Tensor, lse_remainder: Tensor | None, random_bytes: Tensor | None
     ) -> None:
-        """`lse_remainder` is what the LSE lost in rounding, and 0 where that is -inf.
+        """`lse_remainder` has the LSE's strides. It is what that lost in rounding, and 0 where that is -inf.
 
         `random_bytes` is uint8, (b, h, sq, sk) or (h, tq, max_seqlen_k): dropout's draws, 0 at dead tokens.
         """

@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from flash_ck.backends import kernels
 from flash_ck.backends.kernels.forward import packs_heads
-from flash_ck.limits import MAX_SPLITS
 from flash_ck.rtc import Kernel, Problem, cache, helpers
 from flash_ck.rtc.problem import FP8
 
@@ -93,8 +92,7 @@ def _kernels(op: str, given: dict[str, Any], target: str, options: argparse.Name
     if op == "fwd" and problem.dropout:
         yield helpers.random_bytes()
     elif op == "fwd":
-        for splits in range(2, MAX_SPLITS + 1):
-            yield helpers.combine("bfloat16" if problem.dtype in FP8 else problem.dtype, problem.value_dim, splits)
+        yield helpers.combine("bfloat16" if problem.dtype in FP8 else problem.dtype, problem.value_dim)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -16,6 +16,7 @@ from flash_ck.backends.blockwise import Blockwise
 from flash_ck.backends.calls import Append, Attention, Backend, Gradients
 from flash_ck.cli import device, info
 from flash_ck.rtc import Solution
+from flash_ck.rtc.kernel import dtype_name
 
 _BATCH, _HEADS, _KEYS, _PAGE = 2, 4, 336, 16
 
@@ -27,6 +28,7 @@ class Case(NamedTuple):
     call: Attention | Append
     backward: bool = False
     deterministic: bool = False
+    eps: float = 0.0  # the bound, if it is not q's epsilon
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     device.add_argument(parser)
 
 
-def _cases(fp8: torch.dtype | None) -> list[Case]:
+def _cases(fp8: torch.dtype | None, long_keys: int) -> list[Case]:
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -98,7 +100,14 @@ def _cases(fp8: torch.dtype | None) -> list[Case]:
             Append(cache.k, cache.v, random(_BATCH, 3, 2, 64), random(_BATCH, 3, 2, 64), ints(5, 77), **rotary),
         ),
     ]
-    return cases + ([Case("fp8 products", attention(290, 128, fp8, window_right=0))] if fp8 else [])
+    cases += [Case("fp8 products", attention(290, 128, fp8, window_right=0))] if fp8 else []
+
+    # What a long sum drops cancels out unless its terms share a sign.
+    long = [torch.randn(1, tokens, 1, 128, generator=generator) / 2 + 1 for tokens in (70, long_keys, long_keys)]
+    for dtype in filter(None, (torch.bfloat16, torch.float16, fp8)):
+        q, k, v = (x.to(dtype) for x in long)
+        cases.append(Case(f"long, mean 1, {dtype_name(dtype)}", Attention(q, k, v, 0.05), eps=2**-7))
+    return cases
 
 
 def _results(backend: Backend, case: Case, move: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
@@ -124,7 +133,7 @@ def _results(backend: Backend, case: Case, move: Callable[[Tensor], Tensor]) -> 
 def _check(backend: kernels.Kernels, case: Case) -> tuple[bool, str]:
     """Rounding leaves a right result about a third of an epsilon from the truth, in norm. The bound is one."""
     assert case.call.q is not None
-    bound = torch.finfo(case.call.q.dtype).eps
+    bound = case.eps or torch.finfo(case.call.q.dtype).eps
     exact = _results(Blockwise(), case, lambda x: x.double() if x.is_floating_point() else x)
     try:
         found = _results(backend, case, lambda x: x.to(backend.device.memory, copy=True))
@@ -141,14 +150,16 @@ def _prefer(pipeline: str, solutions: list[Solution]) -> Solution:
 def run(options: argparse.Namespace) -> int:
     backend = device.find(options)
     target = backend.device.target
-    cases = [case for case in _cases(getattr(torch, target.fp8) if target.fp8 else None) if options.k.search(case.name)]
+    long_keys = 2**16 if backend.device.memory.type == "cuda" else 2**12  # the simulator is slow
+    fp8 = getattr(torch, target.fp8) if target.fp8 else None
+    cases = [case for case in _cases(fp8, long_keys) if options.k.search(case.name)]
     if not cases:
         raise ValueError(f"no case matches {options.k.pattern!r}")
     print(
         *info.report()[0],
         f"{'tested':<14}{backend.device.name}",
         "",
-        "errors in epsilons of q's dtype; 1 passes",
+        "errors in epsilons of q's dtype, or of bf16 in the long cases; 1 passes",
         sep="\n",
     )
     outcomes = []

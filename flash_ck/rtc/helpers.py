@@ -36,14 +36,14 @@ def combine_split_lanes(splits: int) -> int:
     return 1 << (-(-splits // COMBINE_LANE_SPLITS) - 1).bit_length()
 
 
-def combine(dtype: object, value_dim: int, splits: int) -> Kernel:
+def combine(dtype: object, value_dim: int) -> Kernel:
     return instantiate(
         "Combine",
         "pipelines/combine.h",
         threads=THREADS,
         params="CombineParams",
         types={"Output": dtype},
-        values={"kValueDim": value_dim, "kSplitLanes": combine_split_lanes(splits)},
+        values={"kValueDim": value_dim},
     )
 
 

@@ -12,13 +12,15 @@ if TYPE_CHECKING:
 HALVES = ("float16", "bfloat16")
 FP8 = ("float8_e4m3fn", "float8_e4m3fnuz")
 
-_ACCEPTED: dict[str, tuple[str | None, ...]] = {
+_ACCEPTED: dict[str, tuple[object, ...]] = {
     "op": ("fwd", "splitkv", "bwd"),
     "dtype": HALVES + FP8,
     "cache_dtype": HALVES + FP8,
     "bias_dtype": (None, *HALVES, "float32"),
     "mask_dtype": (None, "bool", "int8", "uint8", "int32", "int64"),
     "sink_dtype": (None, *HALVES, "float32"),
+    "key_load_bytes": (1, 2, 4, 8, 16),
+    "value_load_bytes": (1, 2, 4, 8, 16),
     "bias_gradient": (None, "stored", "summed"),
 }
 
@@ -46,6 +48,10 @@ class Problem:
 
     page_size: int = 0  # 0 is not paged
     column_major_values: bool = False
+    # Below 16, rows need only that alignment, and have `key_columns` or `value_columns` elements. At one element's
+    # size, they may have any stride.
+    key_load_bytes: int = 16
+    value_load_bytes: int = 16
     packed_heads: int = 1  # how many query heads of one KV head may share a tile
 
     bias_gradient: str | None = None  # "stored" in the bias's dtype, or "summed" into fp32
@@ -79,8 +85,11 @@ class Problem:
             raise ValueError(f"packed_heads must be 1 with dropout, and never less, got {self.packed_heads}")
         if self.page_size < 0:
             raise ValueError(f"page_size must not be negative, got {self.page_size}")
-        if self.column_major_values and (self.page_size or self.cache_dtype in FP8):
-            raise ValueError("column_major_values needs 16-bit values that are not paged")
+        if self.column_major_values and (self.page_size or self.cache_dtype in FP8 or self.value_load_bytes < 16):
+            raise ValueError("column_major_values needs 16-bit values that are not paged, and no value_load_bytes")
+        least = 16 if self.op == "bwd" else 1 if self.cache_dtype in FP8 else 2
+        if (given := min(self.key_load_bytes, self.value_load_bytes)) < least:
+            raise ValueError(f"key_load_bytes and value_load_bytes must be at least {least} here, got {given}")
         if self.bias_gradient and not self.bias_dtype:
             raise ValueError("bias_gradient needs a bias_dtype")
         if self.op == "bwd" and (self.cache_dtype in FP8 or self.page_size or self.column_major_values):

@@ -17,8 +17,12 @@ def _tilings(problem: Problem, target: Target) -> list[Tiling]:
     return found
 
 
+def _loads_pieces(problem: Problem) -> bool:
+    return min(problem.key_load_bytes, problem.value_load_bytes) < 16
+
+
 def _reworks_values(problem: Problem) -> bool:
-    return problem.cache_dtype in FP8 or problem.column_major_values
+    return problem.cache_dtype in FP8 or problem.column_major_values or _loads_pieces(problem)
 
 
 def _refusal(problem: Problem, target: Target, tiling: Tiling) -> str | None:
@@ -27,10 +31,12 @@ def _refusal(problem: Problem, target: Target, tiling: Tiling) -> str | None:
         return reason
     if tiling.fp8 not in (None, fp8):
         return f"it is for {'fp8' if tiling.fp8 else '16-bit'} products"
-    if tiling.shared_kib > target.shared_kib:
-        return f"it needs {tiling.shared_kib} KiB of shared memory, and {target.arch} has {target.shared_kib}"
+    if (kib := max(tiling.shared_kib, tiling.column_major_kib * problem.column_major_values)) > target.shared_kib:
+        return f"it needs {kib} KiB of shared memory, and {target.arch} has {target.shared_kib}"
     if tiling.widens_late and problem.cache_dtype == problem.dtype:
         return "it is for an fp8 cache under a 16-bit q"
+    if _loads_pieces(problem) and (tiling.widens_late or tiling.pipeline == "hopper"):
+        return "its copies need rows of whole, aligned 16-byte cells"
     if tiling.pipeline == "portable" and tiling.stages > 2 and _reworks_values(problem):
         return "these values go through registers, which hold one tile and not several"
     if tiling.pipeline == "hopper":

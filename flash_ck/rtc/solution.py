@@ -103,9 +103,9 @@ class Solution:
         statistics, turnstiles = 7 if helpers.folds_statistics(self.problem, self._tiling) else 3, 8
         dq_columns = -(-self.problem.head_dim // 32) * 32
         words = {"statistics": statistics * self.tile_queries, "dq_sums": dq_columns * self.tile_queries}
-        if self.problem.deterministic:
-            words["turns"] = turnstiles
-        return {name: 4 * count * self.blocks(sizes)[0] for name, count in words.items()}
+        tiles = self.blocks(sizes)[0]
+        found = {name: 4 * count * tiles for name, count in words.items()}
+        return found | ({"turns": 4 * turnstiles * (1 + tiles)} if self.problem.deterministic else {})
 
     @property
     def tensor_boxes(self) -> dict[str, tuple[int, int, int, int]]:
@@ -191,6 +191,8 @@ class Solution:
                 "kPaged": problem.page_size > 0,
                 "kDescale": problem.descale,
                 "kColumnMajorValues": problem.column_major_values,
+                "kKeyLoadBytes": problem.key_load_bytes,
+                "kValueLoadBytes": problem.value_load_bytes,
                 "kPackedHeads": self.packed_heads,
                 "kWidensLate": tiling.widens_late,
                 "kQueriesInRegisters": tiling.queries_in_registers,

@@ -37,6 +37,7 @@ class Tiling:
     waves_per_key: int = 1
 
     shared_kib: int = field(default=0, compare=False)  # what it needs, where some of its family have less
+    column_major_kib: int = field(default=0, compare=False)  # and with column-major values, whose image is padded
     fp8: bool | None = field(default=None, compare=False)  # only for fp8 products; or, if False, never
     suits: Suits = field(default=Suits(), compare=False)
 

@@ -46,6 +46,7 @@ FEATURES = {
     "fwd-fp8-cache": {"op": "fwd", **FP8_CACHE},
     "decode": {"op": "splitkv", "seqlen_q": 1, "page_size": 16, "packed_heads": 4},
     "decode-fp8-cache": {"op": "splitkv", "seqlen_q": 1, **FP8_CACHE},
+    "decode-pieces": {"op": "splitkv", "seqlen_q": 1, "page_size": 16, "key_load_bytes": 8, "value_load_bytes": 2},
     "fwd-fp8": {"op": "fwd", "dtype": "fp8", "descale": True},
 }
 DIMS = ((128, 128), (64, 64), (256, 256), (96, 96), (128, 128), (48, 16), (192, 128))
@@ -70,6 +71,13 @@ def amd_cases(compiler):
     return [(compiler, *case) for case in spread(cases(targets), default=11, ci=41)]
 
 
+def disassembly(target, folder):
+    """Of a backward kernel."""
+    objdump = require_program("llvm-objdump-22", "llvm-objdump")
+    (folder / "kernel").write_bytes(default_solution(target, "bwd", (64, 64)).compile().code)
+    return subprocess.run([objdump, "-d", folder / "kernel"], capture_output=True, text=True, check=True).stdout
+
+
 def name(value):
     return "x".join(map(str, value)) if isinstance(value, tuple) else None
 
@@ -88,10 +96,15 @@ def test_amd_kernels_need_no_scratch(monkeypatch, compiler, target, feature, dim
 @pytest.mark.parametrize("target", spread(["gfx90a", "gfx942", "gfx1100", "gfx1201"], default=1, ci=4))
 def test_amd_adds_to_dq_in_hardware(monkeypatch, tmp_path, compiler, target):
     use_amd_compiler(monkeypatch, compiler, target)
-    objdump = require_program("llvm-objdump-22", "llvm-objdump")
-    (tmp_path / "kernel").write_bytes(default_solution(target, "bwd", (64, 64)).compile().code)
-    text = subprocess.run([objdump, "-d", tmp_path / "kernel"], capture_output=True, text=True, check=True).stdout
-    assert set(re.findall(r"\w+_atomic_\w+", text)) == {"global_atomic_add_f32"}
+    assert set(re.findall(r"\w+_atomic_\w+", disassembly(target, tmp_path))) == {"global_atomic_add_f32"}
+
+
+@pytest.mark.parametrize("compiler", ["clang", "hiprtc"])
+def test_gfx11_has_no_dual_instructions(monkeypatch, tmp_path, compiler):
+    """Some pairs of them read a stale value there."""
+    use_amd_compiler(monkeypatch, compiler, "gfx1100")
+    gfx11, gfx12 = (disassembly(target, tmp_path) for target in ("gfx1100", "gfx1201"))
+    assert "v_wmma_" in gfx11 and "v_dual_" not in gfx11 and "v_dual_" in gfx12
 
 
 @pytest.mark.parametrize("target", spread(AMD_TARGETS, default=1, ci=5))
@@ -107,7 +120,7 @@ def test_amd_helper_kernels_need_no_scratch(target):
         interleaved=False,
     )
     prepare, _, finish = default_solution(target, "bwd", (128, 128)).kernels
-    for kernel in (prepare, finish, append, helpers.combine("bfloat16", 128, 20), helpers.random_bytes()):
+    for kernel in (prepare, finish, append, helpers.combine("bfloat16", 128), helpers.random_bytes()):
         assert compile_kernel(kernel.source, target).scratch_bytes == 0, kernel.name
 
 

@@ -29,30 +29,67 @@ def attend(backend, **options):
     return verify(backend, *backend.qkv(1, 140, 200, 1), num_splits=1, **options)
 
 
+@pytest.fixture
+def plant(monkeypatch, request, tmp_path):
+    """Replaces a statement's last occurrence, in a copy of the kernels."""
+
+    def plant(header, statement, instead="", before="}  // namespace"):
+        path = shutil.copytree(sources.ROOT / "kernels", tmp_path / "kernels") / header
+        text = path.read_text()
+        at = text.rindex(statement, 0, text.rindex(before))
+        path.write_text(text[:at] + instead + text[at + len(statement) :])
+        monkeypatch.setattr(sources, "ROOT", tmp_path)
+        kernels.for_host.cache_clear()  # a backend keeps the kernels that it has loaded
+        request.addfinalizer(kernels.for_host.cache_clear)
+
+    return plant
+
+
 @pytest.mark.parametrize("fault", list(FAULTS)[:2] + spread(list(FAULTS)[2:], default=0, ci=2))
-def test_a_planted_fault_gives_wrong_results(use_backend, monkeypatch, request, tmp_path, fault):
+def test_a_planted_fault_gives_wrong_results(use_backend, plant, fault):
     target, header, statement = FAULTS[fault]
     options = {"train": ()} if header == FORWARD else {}
     backend = use_backend(f"sim:{target}")
     attend(backend, **options)
 
-    path = shutil.copytree(sources.ROOT / "kernels", tmp_path / "kernels") / header
-    before, found, after = path.read_text().rpartition(statement)
-    assert found
-    path.write_text(before + after)
-    monkeypatch.setattr(sources, "ROOT", tmp_path)
-    kernels.for_host.cache_clear()  # a backend keeps the kernels that it has loaded
-    request.addfinalizer(kernels.for_host.cache_clear)
+    plant(header, statement)
     with pytest.raises(AssertionError, match="out" if header == FORWARD else "d[qkv]"):
         attend(backend, **options)
 
 
+# The header, the text that its fence is the last one before, and the queries and live keys of a call that needs it.
+FENCES = {
+    "a write, then TMA's store": ("forward.h", "shared_.output.store(", 140, 128),
+    "a write, then wgmma": ("forward.h", "named_sync(kGroupBarriers", 140, 90),
+    "a read, then TMA's load": ("forward.h", "return queries;", 3, 128),
+    "dS, then wgmma": ("backward.h", "ds_channel.publish(", 140, 128),
+}
+
+
+@pytest.mark.parametrize("fault", spread(FENCES, default=2, ci=4))
+def test_a_missing_proxy_fence_is_found(use_backend, plant, fault):
+    header, landmark, queries, keys = FENCES[fault]
+    backend = use_backend("sim:sm_90a")
+    q, k, v = backend.qkv(4, queries, 128, 1, d=128)
+    options = {"seqused_k": backend.index([keys] * 4), "num_splits": 1, "train": "q" * (header == "backward.h")}
+    plant(f"pipelines/hopper/{header}", "proxy_fence();", before=landmark)
+    with pytest.raises(RuntimeError, match="no proxy fence"):
+        verify(backend, q, k, v, **options)
+
+
+def test_a_deterministic_pass_without_tickets_would_hang(use_backend, plant):
+    backend = use_backend("sim:gfx942")
+    plant(BACKWARD, "take_ticket(params)", "block_index()")
+    with pytest.raises(RuntimeError, match="deadlock"):
+        verify(backend, *backend.qkv(1, 20, 700, 1), deterministic=True)
+
+
 @pytest.mark.parametrize("target", spread(["gfx942", "sm_90a", "gfx950", "gfx1100"], default=1, ci=4))
-def test_the_order_of_the_waves_changes_nothing(use_backend, monkeypatch, target):
+def test_the_order_of_the_waves_and_blocks_changes_nothing(use_backend, monkeypatch, target):
     backend, results = use_backend(f"sim:{target}"), []
     for seed in range(4):
         monkeypatch.setenv("FLASH_CK_SIM_SEED", str(seed))
-        results.append(attend(backend, causal=True, deterministic=target == "sm_90a"))
+        results.append(attend(backend, causal=True, deterministic=True))
     assert all(same_bits(result[name], results[0][name]) for result in results[1:] for name in result)
 
 

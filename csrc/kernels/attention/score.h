@@ -65,6 +65,8 @@ class Score {
     if constexpr (kPresent<Mask>) mask_.load(params_, params_.mask, sequence_, place);
   }
 
+  DEVICE bool scales_first() const { return scales_first_; }
+
   // Comes before `logit`.
   DEVICE void scale_if_unusual(Scores& products) const {
     if (rarely(scales_first_)) products.scale(scale_);

@@ -12,6 +12,12 @@ DEVICE T* locate(const View& view, int batch, int head, int token = 0) {
   return static_cast<T*>(view.data) + batch * view.batch + head * view.head + token * view.token;
 }
 
+// What is to `twin` as `element` is to the view, where the two are laid out alike.
+template <class T>
+DEVICE T* beside(const T* element, const View& view, T* twin) {
+  return twin + (element - static_cast<const T*>(view.data));
+}
+
 template <class T>
 DEVICE const T* advanced(const T* pointer, u64 bytes) {
   return reinterpret_cast<const T*>(reinterpret_cast<const char*>(pointer) + bytes);

@@ -38,14 +38,14 @@ class Softmax {
   };
 
   // A logit is a score times `unit`, which is positive.
-  DEVICE Softmax(float unit) : unit_(unit), slack_(kSlack * fast_reciprocal(unit * kLog2e)) {
+  DEVICE Softmax(float unit) : unit_(unit), factor_(unit * kLog2e) {
     UNROLL
-    for (int r = 0; r < kRows; ++r) rows_[r] = {-kInfinity, unit * kLog2e, 0, 0, 1};
+    for (int r = 0; r < kRows; ++r) rows_[r] = {-kInfinity, -kInfinity, 0, 0, 1};
   }
 
   DEVICE void raise_maximum(Scores& scores) {
     float largest[kRows];
-    bool beaten = any_large_;
+    bool beaten = false;
     UNROLL
     for (int r = 0; r < kRows; ++r) {
       // Two chains, to halve the latency.
@@ -56,7 +56,7 @@ class Softmax {
         odd = max_number(odd, scores(r, c + 1));
       }
       largest[r] = max_number(even, odd);
-      beaten |= largest[r] - rows_[r].reference > slack_;
+      beaten |= largest[r] > rows_[r].limit;
     }
     moved_ = wave_any(beaten);
     if (rarely(moved_)) {
@@ -64,16 +64,15 @@ class Softmax {
       UNROLL
       for (int r = 0; r < kRows; ++r) {
         move_reference(rows_[r], Scores::row_max(largest[r]));
-        large |= base(rows_[r]) != 0;
+        large |= rows_[r].has_base();
       }
-      any_large_ = wave_any(large);
-      if (rarely(any_large_)) subtract_bases(scores);
+      if (rarely(wave_any(large))) subtract_bases(scores);
     }
   }
 
   DEVICE void exponentiate(Scores& scores) {
     scores.update([&](float score, int r, int) {
-      const float weight = fast_exp2(fused(score, rows_[r].factor, rows_[r].shift));
+      const float weight = fast_exp2(fused(score, factor_, rows_[r].shift));
       rows_[r].sum += weight;
       return weight;
     });
@@ -91,7 +90,7 @@ class Softmax {
     const Row& row = rows_[r];
     const float sum = Scores::row_sum(row.sum);
     Totals totals;
-    if (sum != 0) totals = {Lse::of(base(row), fast_log2(sum) - row.shift), fast_reciprocal(sum)};
+    if (sum != 0) totals = {Lse::of(row.base, fast_log2(sum) - row.shift), fast_reciprocal(sum)};
     if (kSink && sink != -kInfinity) {
       const float top = max(totals.lse.value, sink), keys = totals.lse.over(top), both = keys + Lse{sink}.over(top);
       totals = {Lse::of(top, fast_log2(both)), totals.normaliser * keys * fast_reciprocal(both)};
@@ -102,36 +101,38 @@ class Softmax {
  private:
   // A weight is exp2((logit - base) x log2(e) + shift), and takes one multiply-add where the base is 0.
   struct Row {
-    float reference, factor, shift, sum, correction;
+    float limit;  // of the scores that need no attention: with a base, there are none
+    float base;   // the reference's logit if that is large, -inf before the first key, and otherwise 0
+    float shift, sum, correction;
+
+    DEVICE bool has_base() const { return base != 0 && base != -kInfinity; }
   };
 
-  // The reference's logit, if that is large; otherwise 0.
-  DEVICE float base(const Row& row) const {
-    const float logit = fused(row.reference, unit_, 0);
-    return is_large(logit) && row.reference != -kInfinity ? logit : 0;
-  }
+  DEVICE float logit_of(float score) const { return fused(score, unit_, 0); }
 
   DEVICE void move_reference(Row& row, float largest) const {
     row.correction = 1;
-    if (!(largest - row.reference > slack_)) return;  // a query's result does not depend on its neighbours'
-    const float old_base = row.reference == -kInfinity ? -kInfinity : base(row), old_shift = row.shift;
-    row.reference = largest;
-    const bool large = base(row) != 0;
-    row.factor = large ? kLog2e : unit_ * kLog2e;
-    row.shift = large ? kHeadroom : fused(-largest, row.factor, kHeadroom);
-    row.correction = fast_exp2(fused(old_base - base(row), kLog2e, row.shift - old_shift));
+    // A query's result does not depend on its neighbours'.
+    const float logit = logit_of(largest);
+    if (!(row.base == 0 ? largest > row.limit : logit - row.base > kSlack * kLn2)) return;
+    const Row old = row;
+    const bool large = is_large(logit);
+    row.limit = large ? -kInfinity : fused(kSlack, fast_reciprocal(factor_), largest);
+    row.base = large ? logit : 0;
+    row.shift = large ? kHeadroom : fused(-largest, factor_, kHeadroom);
+    row.correction = fast_exp2(fused(old.base - row.base, kLog2e, row.shift - old.shift));
     row.sum *= row.correction;
   }
 
   DEVICE void subtract_bases(Scores& scores) const {
+    const float per_unit = fast_reciprocal(unit_);
     scores.update([&](float score, int r, int) {
-      const float from = base(rows_[r]);
-      return fused(score, from != 0 ? unit_ : 1, 0) - from;
+      return rows_[r].has_base() ? (logit_of(score) - rows_[r].base) * per_unit : score;
     });
   }
 
-  float unit_, slack_;
-  bool moved_, any_large_ = false;
+  float unit_, factor_;
+  bool moved_;
   Row rows_[kRows];
 };
 

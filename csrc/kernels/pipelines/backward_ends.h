@@ -52,6 +52,7 @@ struct BackwardPrepare : QueryTileKernel<Config> {
   }
 
   static DEVICE void run(const AttentionParams& params, None&) {
+    if (params.turns && block_index() == 0 && thread_index() == 0) *params.turns = 0;  // the first ticket
     const auto tile = Base::find(params, block_index());
     if (!tile.exists()) return;
     const Workspace<Config> workspace(params, tile.slot, tile.head);
@@ -63,8 +64,9 @@ struct BackwardPrepare : QueryTileKernel<Config> {
       if (row >= Config::kQueries) break;
       float lse = kInfinity, remainder = 0, delta = 0;
       if (query < span.length) {
-        lse = *span.token<const float>(params.lse, tile.head, query);
-        if (params.lse_remainder.data) remainder = *span.token<const float>(params.lse_remainder, tile.head, query);
+        const float* stored = span.token<const float>(params.lse, tile.head, query);
+        lse = *stored;
+        remainder = params.lse_remainder ? *beside(stored, params.lse, params.lse_remainder) : 0;
         delta =
             dot(span.token<const T>(params.out, tile.head, query), span.token<const T>(params.dout, tile.head, query));
       }

@@ -6,8 +6,8 @@
 
 namespace flash_ck {
 
-// A thread takes four columns of one row, in up to eight of the splits, and kSplitLanes neighbours share the splits
-// out. So every load is issued before the first is used, and decoding waits for memory once.
+// A thread takes four columns of one row, in up to eight of the splits, and a few neighbours share the splits out. So
+// every load is issued before the first is used, and decoding waits for memory once.
 template <class Config>
 struct Combine {
   using Params = CombineParams;
@@ -15,56 +15,72 @@ struct Combine {
   using Output = typename Config::Output;
   using Cell = Vector<float, 4>;
   static constexpr int kThreads = 256, kOccupancy = 1;
-  static constexpr int kSplitLanes = Config::kSplitLanes, kLaneSplits = 8, kCells = ceil_div(Config::kValueDim, 4);
+  static constexpr int kLaneSplits = 8, kMostLanes = 16, kCells = ceil_div(Config::kValueDim, 4);
+
+  template <int kStride = 1, class Merge>
+  static DEVICE float across_splits(float x, int lanes, Merge merge) {
+    if constexpr (kStride == kMostLanes) {
+      return x;
+    } else {
+      const float merged = reduce_lanes<2, kStride>(x, merge);
+      return across_splits<2 * kStride>(kStride < lanes ? merged : x, lanes, merge);
+    }
+  }
 
   static DEVICE void run(const Params& params, Shared&) {
-    const u64 index = (u64(block_index()) * kThreads + thread_index()) / kSplitLanes;
+    const int lanes = 1 << params.log2_split_lanes, first_split = thread_index() & (lanes - 1);
+    const u64 index = (u64(block_index()) * kThreads + thread_index()) >> params.log2_split_lanes;
     const u32 row = index / kCells, token = row / params.heads;
     const int column = index % kCells * 4, head = row % params.heads;
-    const int entry = token / params.max_queries, query = token % params.max_queries;
     // With offsets, the partial results are those of a batch's short sequences, max_queries rows for each.
     const bool packed = params.queries.offsets;
-    const bool in_batch = entry < (packed ? params.batch + 2 : params.batch);
-    const Span span = in_batch ? find_span(params.queries, params.batch, packed ? entry - 1 : entry) : Span{};
-    const bool exists = query < span.capacity && span.capacity <= params.max_queries;
+    const u32 entries = packed ? params.batch + 2 : params.batch;
+    const int entry = min(token / params.max_queries, entries - 1), query = token % params.max_queries;
 
+    // A thread with fewer splits, or with no row, loads some again: that is quicker than to branch round the loads.
+    const float* out_partial = locate<const float>(params.out_partial, entry, head, query) + column;
+    const float* lse_partial = locate<const float>(params.lse_partial, entry, head, query);
+    const float* remainders =
+        params.remainder_partial ? beside(lse_partial, params.lse_partial, params.remainder_partial) : lse_partial;
     Lse lses[kLaneSplits];
     Cell cells[kLaneSplits];
     UNROLL
     for (int i = 0; i < kLaneSplits; ++i) {
-      const int split = i * kSplitLanes + thread_index() % kSplitLanes;
-      auto partial = [&](const View& view) {
-        return locate<const float>(view, entry, head, query) + split * view.split;
-      };
-      const bool present = exists && split < params.splits;
-      if (present) lses[i].value = *partial(params.lse_partial);
-      if (present && params.remainder_partial.data) lses[i].remainder = *partial(params.remainder_partial);
-      cells[i] = present ? *reinterpret_cast<const Cell*>(partial(params.out_partial) + column) : Cell{};
+      const u32 split = min(i * lanes + first_split, params.splits - 1);
+      lses[i] = {lse_partial[split * params.lse_partial.split], remainders[split * params.lse_partial.split]};
+      cells[i] = *reinterpret_cast<const Cell*>(out_partial + split * params.out_partial.split);
     }
+    const Span span = find_span(params.queries, params.batch, packed ? entry - 1 : entry);
+    const bool exists =
+        token / params.max_queries < entries && query < span.capacity && span.capacity <= params.max_queries;
+
     float top = -kInfinity;
     UNROLL
     for (int i = 0; i < kLaneSplits; ++i) top = max_number(top, lses[i].value);
-    top = max_lanes<kSplitLanes>(top);
+    top = across_splits(top, lanes, [](float a, float b) { return max_number(a, b); });
 
     float total = 0;
     Cell sums{};
     UNROLL
     for (int i = 0; i < kLaneSplits; ++i) {
-      if (lses[i].value == -kInfinity) continue;  // whatever its output holds
-      const float weight = lses[i].over(top);
-      total += weight;
+      // A split that saw no key may hold anything.
+      const bool counts = (i * lanes + first_split < params.splits) & (lses[i].value != -kInfinity);
+      const float weight = Lse{lses[i].value, params.remainder_partial ? lses[i].remainder : 0}.over(top);
+      total += counts ? weight : 0;
       UNROLL
-      for (int j = 0; j < 4; ++j) sums[j] = fused(weight, cells[i][j], sums[j]);
+      for (int j = 0; j < 4; ++j) sums[j] = counts ? fused(weight, cells[i][j], sums[j]) : sums[j];
     }
-    total = sum_lanes<kSplitLanes>(total);
+    auto sum = [&](float x) { return across_splits(x, lanes, [](float a, float b) { return a + b; }); };
+    total = sum(total);
     UNROLL
-    for (int j = 0; j < 4; ++j) sums[j] = sum_lanes<kSplitLanes>(sums[j]) * (total == 0 ? 0 : fast_reciprocal(total));
+    for (int j = 0; j < 4; ++j) sums[j] = sum(sums[j]) * (total == 0 ? 0 : fast_reciprocal(total));
 
-    if (!exists || thread_index() % kSplitLanes != 0) return;
+    if (!exists || first_split != 0) return;
     if (column == 0) {
       const Lse lse = total == 0 ? Lse{} : Lse::of(top, fast_log2(total));
-      *span.token<float>(params.lse, head, query) = lse.value;
-      if (params.lse_remainder.data) *span.token<float>(params.lse_remainder, head, query) = lse.remainder;
+      float* stored = span.token<float>(params.lse, head, query);
+      *stored = lse.value;
+      if (params.lse_remainder) *beside(stored, params.lse, params.lse_remainder) = lse.remainder;
     }
     Output* out = span.token<Output>(params.out, head, query);
     UNROLL

@@ -18,6 +18,9 @@ class ForwardRows {
   using Sink = typename Config::Sink;
   static_assert(Config::kPackedHeads == 1 || !Config::kDropout,
                 "lanes trade random bytes between neighbouring queries");
+  // A tile's time is its count of instructions. So where nothing comes between the two, an unusual scale shares the
+  // test for an edge, and makes every tile one.
+  static constexpr bool kScalesAtEdges = !Config::kAlibi && !Score<Config, Place>::kMasks;
 
  public:
   DEVICE ForwardRows(const AttentionParams& params, const Work& work, int first_row)
@@ -27,8 +30,10 @@ class ForwardRows {
         score_(params, work.sequence, work.band.diagonal,
                params.scale * descale(params.q_descale) * descale(params.k_descale)),
         softmax_(score_.unit()),
-        dropout_(params),
-        interior_(work.band.keys_of_all(queries())) {
+        dropout_(params) {
+    const Range interior = work.band.keys_of_all(queries());
+    interior_begin_ = interior.begin;
+    interior_starts_ = kScalesAtEdges && score_.scales_first() ? 0 : max(interior.size() - Config::kKeys + 1, 0);
     score_.enter_heads(place_);
     dropout_.seed(params, work.sequence.batch, work.head);
   }
@@ -55,14 +60,17 @@ class ForwardRows {
 
   // Turns the tile's products into weights.
   DEVICE void weigh(Scores& scores) {
-    score_.scale_if_unusual(scores);
+    if constexpr (!kScalesAtEdges) score_.scale_if_unusual(scores);
     scores.update([&](float product, int r, int c) {
       const float logit = score_.logit(product, place_, r, c).value;
       return score_.allows(place_, r, c) ? logit : -kInfinity;
     });
-    if (rarely(place_.first_key + Config::kKeys > interior_.end))
-      hide(scores, [](Range seen, int key) { return key >= seen.end; });
-    if (rarely(place_.first_key < interior_.begin)) hide(scores, [](Range seen, int key) { return key < seen.begin; });
+    if (rarely(u32(place_.first_key - interior_begin_) >= interior_starts_)) {
+      if constexpr (kScalesAtEdges) score_.scale_if_unusual(scores);
+      const bool before = place_.first_key < interior_begin_;
+      if (!before || interior_starts_ == 0) hide(scores, [](Range seen, int key) { return key >= seen.end; });
+      if (before) hide(scores, [](Range seen, int key) { return key < seen.begin; });
+    }
     softmax_.raise_maximum(scores);
     softmax_.exponentiate(scores);
     scores.update([&](float weight, int r, int c) { return dropout_.apply(weight, r, c); });
@@ -88,7 +96,7 @@ class ForwardRows {
       if (!lse || Scores::lane_column() != 0) continue;
       const Lse total = is_live(r) ? totals.lse : Lse{};
       *lse = total.value;
-      if (params_.lse_remainder.data) *destination<float>(params_.lse_remainder, r) = total.remainder;
+      if (params_.lse_remainder) *beside(lse, params_.lse, params_.lse_remainder) = total.remainder;
       if constexpr (Config::kSplit && Config::kFewQueries) {
         // The splits that no block takes are marked as having seen no key.
         NO_UNROLL
@@ -157,7 +165,9 @@ class ForwardRows {
   Score<Config, Place> score_;
   Softmax<Scores, Weight> softmax_;
   Dropout<Place, Config::kDropout> dropout_;
-  Range interior_;  // the keys that need no masking
+  // A tile is on no edge if its first key is one of so many, from this one on.
+  int interior_begin_;
+  u32 interior_starts_;
 };
 
 }  // namespace flash_ck

@@ -26,8 +26,11 @@ struct FoldedStatistics : PlainStatistics<kQueries> {
 template <class Config>
 using Statistics = If<Config::kFoldsStatistics, FoldedStatistics<Config::kQueries>, PlainStatistics<Config::kQueries>>;
 
-// Lets the key tiles add to a part of dq in a fixed order. Blocks start in the order of their turns, so the
-// one that is waited for is always running.
+// The next work item of a deterministic pass. An item waits only for those before it, so a block that holds one of
+// them is always running, in whatever order the GPU starts its blocks. One thread of a block calls this.
+DEVICE u32 take_ticket(const AttentionParams& params) { return atomic_increment(params.turns); }
+
+// Lets the key tiles add to a part of dq in a fixed order.
 struct Turnstile {
   int* counter;
   int turn;
@@ -58,7 +61,7 @@ class Workspace {
   DEVICE BlockedSums<Config::kBlockSize, kDqColumns> dq() const {
     return {params_.dq_sums + tile_ * (Config::kQueries * kDqColumns)};
   }
-  DEVICE int* turns() const { return params_.turns + tile_ * kTurnstiles; }
+  DEVICE int* turns() const { return params_.turns + (1 + tile_) * kTurnstiles; }  // after the tickets' counter
 
  private:
   const AttentionParams& params_;

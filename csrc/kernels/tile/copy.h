@@ -33,8 +33,30 @@ struct Deal {
   }
 };
 
-// Through registers, where fp8 can be widened and the tile transposed.
-template <class Tile, class Source, int kColumns, int kThreads>
+// Puts a cell together from a row that is only aligned to kBytes. Single elements may lie any stride apart.
+template <class Source, int kBytes>
+struct Pieces {
+  int columns;
+  i64 stride;
+
+  DEVICE Words<4> cell(const Source* row, int first_column) const {
+    using Piece = If<kBytes == 1, u8, If<kBytes == 2, u16, If<kBytes == 4, u32, u64>>>;
+    constexpr int kWidth = kBytes / sizeof(Source);
+    Words<4> words{};
+    UNROLL
+    for (int i = 0; i < 16 / kBytes; ++i) {
+      const int column = first_column + i * kWidth;
+      const Source* source = row + column * (kWidth == 1 ? stride : 1);
+      const u64 bits = column < columns ? *reinterpret_cast<const Piece*>(source) : 0;
+      words[i * kBytes / 4] |= bits << i * kBytes % 4 * 8;
+      if constexpr (kBytes == 8) words[2 * i + 1] = bits >> 32;
+    }
+    return words;
+  }
+};
+
+// Through registers, where fp8 can be widened, the tile transposed, and its cells put together from smaller loads.
+template <class Tile, class Source, int kColumns, int kThreads, int kLoadBytes>
 class StagedCopy {
   using T = typename Tile::T;
   static constexpr int kWidth = 16 / sizeof(Source), kCells = Tile::kColumns / kWidth;
@@ -47,15 +69,21 @@ class StagedCopy {
  public:
   static constexpr bool kStaged = true;
 
+  If<(kLoadBytes < 16), Pieces<Source, kLoadBytes>> pieces;
+
   template <class Rows>
   DEVICE void fetch(Tile&, Rows rows) {
     Cells::for_each([&](int pass, int line, int cell) {
       UNROLL
       for (int i = 0; i < kStack; ++i) {
-        const Source* source = rows(row(line, i), cell * sizeof(Words<4>));
-        held_[pass][i] = kColumns == Tile::kColumns || cell * kWidth < kColumns
-                             ? *reinterpret_cast<const Words<4>*>(source)
-                             : Words<4>{};
+        if constexpr (kLoadBytes < 16) {
+          held_[pass][i] = pieces.cell(rows(row(line, i), 0), cell * kWidth);
+        } else {
+          const Source* source = rows(row(line, i), cell * sizeof(Words<4>));
+          held_[pass][i] = kColumns == Tile::kColumns || cell * kWidth < kColumns
+                               ? *reinterpret_cast<const Words<4>*>(source)
+                               : Words<4>{};
+        }
       }
     });
   }
@@ -152,10 +180,10 @@ class AsyncCopy {
 };
 
 // A tile can skip the registers when nothing has to be done to it on its way.
-template <class Tile, class Source, int kColumns, int kThreads, bool kAsync>
-using TileCopy = If<kAsync && kSame<Source, typename Tile::T> && !Tile::kTransposed &&
+template <class Tile, class Source, int kColumns, int kThreads, bool kAsync, int kLoadBytes = 16>
+using TileCopy = If<kAsync && kLoadBytes == 16 && kSame<Source, typename Tile::T> && !Tile::kTransposed &&
                         (kAsyncCopyScatters || kColumns == Tile::kColumns),
-                    AsyncCopy<Tile, kColumns, kThreads>, StagedCopy<Tile, Source, kColumns, kThreads>>;
+                    AsyncCopy<Tile, kColumns, kThreads>, StagedCopy<Tile, Source, kColumns, kThreads, kLoadBytes>>;
 
 // Into the transposed image, from a matrix that is contiguous along its rows' index: column j starts at
 // `origin + j * stride`. Rows outside `live` become zeros.

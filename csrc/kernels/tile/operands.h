@@ -75,7 +75,8 @@ struct Operands {
 };
 
 // sums += rows x columns. Either may be Operands, or a view of a shared tile, which is read kReadsAhead products early.
-template <class Mma, int kDepth, class Sums, class Rows, class Columns>
+// Sums that run over a whole sequence are kLong: an instruction that would drop their low bits is kept from them.
+template <class Mma, int kDepth, bool kLong = false, class Sums, class Rows, class Columns>
 DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
   constexpr int kSteps = kDepth / Mma::kDepth, kAcross = Sums::kColumnBlocks, kTurns = kSteps * kAcross;
   typename Mma::Operand row[kSteps][Sums::kRowBlocks], column[kTurns];
@@ -98,7 +99,16 @@ DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
       read(turn + kReadsAhead);
       schedule_fence();
       UNROLL
-      for (int i = 0; i < Sums::kRowBlocks; ++i) Mma::multiply(sums.blocks[i][j], row[step][i], column[turn]);
+      for (int i = 0; i < Sums::kRowBlocks; ++i) {
+        if constexpr (kLong && Mma::kShortSums) {
+          typename Mma::Block part{};
+          Mma::multiply(part, row[step][i], column[turn]);
+          UNROLL
+          for (int e = 0; e < Mma::kRows * Mma::kColumns; ++e) sums.blocks[i][j][e] += part[e];
+        } else {
+          Mma::multiply(sums.blocks[i][j], row[step][i], column[turn]);
+        }
+      }
     }
   }
 }

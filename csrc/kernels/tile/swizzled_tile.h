@@ -41,7 +41,7 @@ struct alignas(1024) SwizzledTile {
     for (u32 cell = thread; cell < kRows * 8; cell += threads) {
       if (live.contains(cell / 8)) continue;
       UNROLL
-      for (int p = 0; p < kPanels; ++p) reinterpret_cast<Words<4>*>(panels[p])[cell] = Words<4>{};
+      for (int p = 0; p < kPanels; ++p) store_shared(reinterpret_cast<Words<4>*>(panels[p]) + cell, Words<4>{});
     }
   }
 

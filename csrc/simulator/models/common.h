@@ -77,7 +77,6 @@ inline float fast_sqrt(float x) { return __builtin_sqrtf(sim::flush(x)); }
 inline float floor_of(float x) { return __builtin_floorf(x); }
 inline float fast_sin(float x) { return __builtin_sinf(x); }
 inline float fast_cos(float x) { return __builtin_cosf(x); }
-inline float fast_tanh(float x) { return __builtin_tanhf(x); }
 
 template <u32 kSelector>
 u32 permute_bytes(u32 low, u32 high) {
@@ -103,6 +102,7 @@ inline u32 pack_fp8(float a, float b, float c, float d) {
 }
 
 inline void atomic_add(float* sum, float x) { *sum += x; }
+inline int atomic_increment(int* counter) { return (*counter)++; }
 // Blocks run one after another, so a flag that is polled twice will never change: the scheduler reports the deadlock.
 inline int load_acquire(const int* flag) {
   sim::yield();

@@ -93,8 +93,8 @@ class Kernels:
             lse.fill_(-torch.inf)
             return
         conform.check_dtype(call.q, self.device.target)
-        call = conform.attention(call, reads_column_major=True)
-        written = conform.writable(out, call.v.size(-1))
+        call = conform.attention(call, forward=True)
+        written = conform.writable(out, conform.padded_dim(out.size(-1), call.k.itemsize))
         self._run(plan_forward, _forward_parts, call, written, lse, lse_remainder, random_bytes)
         conform.copy_back(out, written)
 
@@ -110,7 +110,7 @@ class Kernels:
             _clear(gradients.dq, gradients.dk, gradients.dv, gradients.dbias, gradients.delta)
             return
         conform.check_dtype(call.q, self.device.target)
-        call = conform.attention(call, reads_column_major=False)
+        call = conform.attention(call, forward=False)
         head_dim, value_dim = call.q.size(-1), call.v.size(-1)
         splits = backward.choose_head_splits(call, self.device.units)
         if splits > 1:

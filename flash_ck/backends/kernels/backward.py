@@ -48,11 +48,12 @@ def plan_backward(planner: Planner, call: Attention, gradients: Gradients) -> No
     for names, axes in (
         (("out", "dout", "dq"), TOKEN_AXES),
         (("dk", "dv"), partial_axes),
-        (("lse", "lse_remainder", "dlse", "delta"), LSE_AXES),
+        (("lse", "dlse", "delta"), LSE_AXES),
         (("dbias",), PAIR_AXES),
     ):
         for name in names:
             arguments.view(name, planner.buffer(getattr(gradients, name)), axes)
+    arguments.pointer("lse_remainder", planner.buffer(gradients.lse_remainder))
     for name, size in solution.workspaces(sizes).items():
         arguments.pointer(name, planner.workspace(size // 4))
 

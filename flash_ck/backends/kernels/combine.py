@@ -24,17 +24,18 @@ def plan_combine(
     arguments = Arguments(
         batch=entries if offsets is None else entries - 2, heads=heads, splits=splits, max_queries=tokens
     )
+    arguments.numbers["log2_split_lanes"] = helpers.combine_split_lanes(splits).bit_length() - 1
     arguments.numbers["queries.tokens"] = out.size(-3)
     arguments.pointer("queries.offsets", offsets)
     arguments.view("out_partial", out_partial, f"split {TOKEN_AXES}")
     arguments.view("lse_partial", lse_partial, lse_axes)
     arguments.view("out", planner.given(out), TOKEN_AXES)
     arguments.view("lse", planner.given(lse), LSE_AXES)
-    arguments.view("remainder_partial", remainder_partial, lse_axes)
-    arguments.view("lse_remainder", planner.buffer(remainder), LSE_AXES)
+    arguments.pointer("remainder_partial", remainder_partial)
+    arguments.pointer("lse_remainder", planner.buffer(remainder))
     threads = entries * tokens * heads * -(-out.size(-1) // helpers.COMBINE_CELL) * helpers.combine_split_lanes(splits)
     planner.launch(
-        helpers.combine(dtype_name(out.dtype), out.size(-1), splits), arguments, -(-threads // helpers.THREADS)
+        helpers.combine(dtype_name(out.dtype), out.size(-1)), arguments, -(-threads // helpers.THREADS)
     )
 
 

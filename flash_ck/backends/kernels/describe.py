@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from flash_ck.backends.calls import Attention
+from flash_ck.backends.kernels import conform
 from flash_ck.backends.kernels.plan import Arguments, Planner
 from flash_ck.mods import device_source
 from flash_ck.rtc import Problem, Sizes
 from flash_ck.rtc.kernel import UNLIMITED
 from flash_ck.rtc.targets import Target
+from flash_ck.rtc.tuning import length_class
 
 _ALIGNED_RUN = 8  # elements of a bias or mask; no lane loads more at once
 
@@ -46,23 +48,18 @@ def _is_aligned(tensor: Tensor | None) -> bool:
     return whole and tensor.data_ptr() % min(16, _ALIGNED_RUN * tensor.itemsize) == 0
 
 
-def _power_of_two(length: int) -> int:
-    return 1 << max(length - 1, 0).bit_length()
-
-
 def _shares_bias(call: Attention) -> bool:
     bias = call.bias
     return bias is not None and bias.dim() == 4 and (bias.size(0) == 1 or bias.stride(0) == 0) and bias.size(1) > 1
 
 
 def problem_of(call: Attention, op: str, *, seqlen_q: int, seqlen_k: int, **more: Any) -> Problem:
-    # Short lengths are exact, since they choose among the tiles for decoding.
     return Problem(
         op=op,
         dtype=call.q.dtype,
         cache_dtype=call.k.dtype,
         head_dim=call.q.size(-1),
-        value_dim=call.v.size(-1),
+        value_dim=conform.padded_dim(call.v.size(-1), call.v.itemsize),
         softcap=call.softcap > 0,
         alibi=call.alibi_slopes is not None,
         dropout=call.dropout_p > 0,
@@ -72,8 +69,8 @@ def problem_of(call: Attention, op: str, *, seqlen_q: int, seqlen_k: int, **more
         aligned_mask=_is_aligned(call.attn_mask),
         mods=device_source(call.mods),
         causal=call.window_right >= 0,
-        seqlen_q=seqlen_q if seqlen_q <= 16 else _power_of_two(seqlen_q),
-        seqlen_k=_power_of_two(seqlen_k),
+        seqlen_q=length_class(seqlen_q, 16),
+        seqlen_k=length_class(seqlen_k),
         **more,
     )
 
@@ -97,6 +94,8 @@ def attention_arguments(planner: Planner, call: Attention) -> Arguments:
         batch=sizes.batch,
         heads=sizes.heads,
         kv_heads=sizes.kv_heads,
+        key_columns=call.k.size(-1),
+        value_columns=call.v.size(-1),
         window_left=call.window_left,
         window_right=call.window_right,
         diagonal=call.diagonal or 0,

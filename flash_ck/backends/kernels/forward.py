@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from flash_ck.backends.calls import Attention
-from flash_ck.backends.kernels import describe
+from flash_ck.backends.kernels import conform, describe
 from flash_ck.backends.kernels.combine import plan_combine
 from flash_ck.backends.kernels.describe import LSE_AXES, PAIR_AXES, TOKEN_AXES
 from flash_ck.backends.kernels.plan import Arguments, Planner
@@ -87,7 +87,9 @@ class _Forward:
             descale=any(descale is not None for descale in (call.q_descale, call.k_descale, call.v_descale)),
             sink_dtype=None if call.sink is None else call.sink.dtype,
             page_size=call.k.size(1) if paged else 0,
-            column_major_values=call.v.stride(-1) != 1,
+            column_major_values=(column_major := conform.is_column_major(call)),
+            key_load_bytes=conform.load_bytes(call.k, call.q.size(-1)),
+            value_load_bytes=16 if column_major else conform.load_bytes(call.v, self.out.size(-1)),
             packed_heads=self.sizes.heads // self.sizes.kv_heads if packs else 1,
         )
 
@@ -115,18 +117,17 @@ class _Forward:
         if splits == 1:
             arguments.view("out", planner.given(self.out), TOKEN_AXES)
             arguments.view("lse", planner.given(self.lse), LSE_AXES)
-            arguments.view("lse_remainder", planner.buffer(self.remainder), LSE_AXES)
+            arguments.pointer("lse_remainder", planner.buffer(self.remainder))
             self._launch(solution, arguments, slots * head_groups)
             return
         rows = (slots, max_queries) if one_tile else (1 if sizes.packed_queries else sizes.batch, sizes.queries)
-        out_partial = planner.workspace(splits, *rows, sizes.heads, call.v.size(-1))
+        out_partial = planner.workspace(splits, *rows, sizes.heads, self.out.size(-1))
         lse_partial, remainders = (planner.workspace(splits, *rows, sizes.heads) for _ in range(2))
         arguments.view("out", out_partial, f"split {TOKEN_AXES}")
         arguments.view("lse", lse_partial, "split batch token head")
-        arguments.view("lse_remainder", remainders, "split batch token head")
+        arguments.pointer("lse_remainder", remainders)
         # A packed launch counts its tokens straight through the entries.
         arguments.numbers |= {"out.token": out_partial.strides[2], "lse.token": lse_partial.strides[2]}
-        arguments.numbers["lse_remainder.token"] = remainders.strides[2]
         self._launch(
             replace(solution, problem=replace(solution.problem, op="splitkv")), arguments, slots * head_groups * splits
         )

@@ -139,8 +139,7 @@ class Planner:
         blocks = items
         if solution.pipeline == "hopper":
             arguments.numbers["keys_per_load"] = solution.tensor_boxes["k"][2]
-            # Its blocks stay for more work, unless the items have to start in order.
-            blocks = items if solution.problem.deterministic else min(items, self.device.units)
+            blocks = min(items, self.device.units)  # they stay for more work
         self.launch(solution._kernel, arguments, blocks, items=items)
         self._solutions.append(solution)
 

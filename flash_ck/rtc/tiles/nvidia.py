@@ -39,9 +39,10 @@ AMPERE = Tables(
             _decode_fp8(keys=16, occupancy=8),
             _decode_reworked(keys=16, queries_in_registers=False, fp8=False),
             _decode(keys=16, queries_in_registers=False),
-            _streamed(queries=64, keys=32, suits=SHORT),
+            _streamed(queries=64, keys=32, column_major_kib=104, suits=SHORT),
             _streamed(queries=128, keys=64, waves=8, shared_kib=192, suits=PLAIN),
-            _streamed(queries=64, keys=32, occupancy=2),
+            _streamed(queries=64, keys=32, occupancy=2, column_major_kib=104),
+            Tiling(queries=64, keys=32, suits=Suits(reworked=True)),
         ),
     ),
     backward=(
@@ -84,12 +85,12 @@ HOPPER = Tables(
         tier(
             128,
             _few(keys=64, queries_in_registers=True),
-            _hopper(queries=192, keys=96, stages=3, fp8=True, suits=PLAIN),
-            _staged(queries=192, keys=80, stages=3, fp8=False, suits=Suits(plain=True, from_queries=4096)),
-            _staged(queries=192, keys=64, stages=4, fp8=False, suits=PLAIN),
+            _staged(queries=192, keys=80, stages=3, suits=Suits(plain=True, from_queries=4096)),
+            _staged(queries=192, keys=64, stages=4, suits=PLAIN),
             _staged(queries=192, keys=64, suits=LIGHT),
             _staged(queries=128, keys=64),
             _staged(queries=128, keys=128),
+            _hopper(queries=192, keys=96, stages=3, fp8=True),  # it spills, and stays for those who name it
         ),
         tier(192, _hopper(queries=128, keys=128, suits=PLAIN), _hopper(queries=128, keys=64), value_dim=128),
         tier(192, _hopper(queries=128, keys=96, suits=PLAIN), _hopper(queries=128, keys=64)),

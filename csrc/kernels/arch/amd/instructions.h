@@ -62,7 +62,6 @@ DEVICE float fast_sqrt(float x) { return __builtin_amdgcn_sqrtf(x); }
 DEVICE float floor_of(float x) { return __builtin_floorf(x); }
 DEVICE float fast_sin(float x) { return __builtin_amdgcn_sinf(__builtin_amdgcn_fractf(x * (1 / kTurn))); }
 DEVICE float fast_cos(float x) { return __builtin_amdgcn_cosf(__builtin_amdgcn_fractf(x * (1 / kTurn))); }
-DEVICE float fast_tanh(float x) { return fused(-2, fast_reciprocal(1 + fast_exp2(2 * kLog2e * x)), 1); }
 
 // Byte i of the result is the byte of {high, low} that hexadecimal digit i of the selector names.
 template <u32 kSelector>
@@ -186,11 +185,16 @@ DEVICE Vector<float, kSums> matrix_product(Words<kWords> a, Words<kWords> b, Vec
 DEVICE void atomic_add(float* sum, float x) {
   // The workspaces are ordinary device memory, which lets the compiler use the hardware's addition and not a loop.
   using GlobalPointer = __attribute__((address_space(1))) float*;
-  __hip_atomic_fetch_add(GlobalPointer(sum), x, __ATOMIC_RELAXED, /*agent scope*/ 4);
+  __scoped_atomic_fetch_add(GlobalPointer(sum), x, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
-DEVICE int load_acquire(const int* flag) { return __hip_atomic_load(flag, __ATOMIC_ACQUIRE, /*agent scope*/ 4); }
+DEVICE int atomic_increment(int* counter) {
+  return __scoped_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
+DEVICE int load_acquire(const int* flag) {
+  return __scoped_atomic_load_n(flag, __ATOMIC_ACQUIRE, __MEMORY_SCOPE_DEVICE);
+}
 DEVICE void store_release(int* flag, int value) {
-  __hip_atomic_store(flag, value, __ATOMIC_RELEASE, /*agent scope*/ 4);
+  __scoped_atomic_store_n(flag, value, __ATOMIC_RELEASE, __MEMORY_SCOPE_DEVICE);
 }
 
 }  // namespace flash_ck

@@ -8,6 +8,12 @@ namespace flash_ck {
 
 DEVICE int lane_index() { return u32(thread_index()) % kWaveSize; }
 
+// There is no instruction for it. The quotient is good to 1e-7, which a large softcap would magnify, so small values
+// are kept as they are: either way 14 bits are right.
+DEVICE float fast_tanh(float x) {
+  return magnitude(x) < 0x1p-7f ? x : fused(-2, fast_reciprocal(1 + fast_exp2(2 * kLog2e * x)), 1);
+}
+
 template <int kBlockSize>
 struct Layout {
   static_assert(kBlockSize == 16 || (kBlockSize == 32 && !kRdna));
@@ -34,6 +40,7 @@ struct Mma : Layout<kBlockSize> {
   using Operand = Words<kWords>;
   static constexpr int kDepth = kRdna3 ? kLaneDepth : kLaneDepth * Lanes::kRowLanes;
   static constexpr bool kReadsTransposed = kCdna4 && sizeof(T) == 2;
+  static constexpr bool kShortSums = false;
 
   static DEVICE void multiply(Block& sums, const Operand& rows, const Operand& columns) {
     if constexpr (kRdna || (kCdna4 && sizeof(T) == 2)) {

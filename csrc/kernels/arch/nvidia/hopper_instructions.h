@@ -43,7 +43,8 @@ struct Barrier {
   }
 };
 
-// Makes this thread's ordinary writes to shared memory visible to wgmma and the copy engine.
+// Orders this thread's ordinary accesses to shared memory before those of wgmma and TMA: its writes before their
+// accesses, and its reads before their writes. No barrier does that.
 DEVICE void proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void tensor_load(void* destination, const TensorMap& map, Barrier& barrier, int x, int y, int z, int w) {
@@ -67,6 +68,10 @@ DEVICE void bulk_load(void* destination, const void* source, int bytes, Barrier&
 DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until this thread's bulk stores have read their sources.
 DEVICE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Ordinary accesses to what wgmma or TMA uses too. They have names so that the simulator can ask for their fences.
+DEVICE Words<2> load_shared(const void* source) { return *static_cast<const Words<2>*>(source); }
+DEVICE void store_shared(void* destination, const Words<4>& cell) { *static_cast<Words<4>*>(destination) = cell; }
 
 // The inverse of load_matrices<false>.
 DEVICE void store_matrices(void* row, const Words<4>& m) {

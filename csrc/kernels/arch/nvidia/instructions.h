@@ -148,6 +148,7 @@ DEVICE void atomic_add(float* sum, float x) { asm volatile("red.global.add.f32 [
 DEVICE void atomic_add(float* sums, Vector<float, 4> x) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
 }
+DEVICE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
 // Returns the counter and advances it, from `last` back to 0.
 DEVICE u32 atomic_cycle(u32* counter, u32 last) { return atomicInc(counter, last); }
 DEVICE int load_acquire(const int* flag) {

@@ -91,6 +91,8 @@ class BackwardGroup {
         } else if constexpr (kMakesDk) {
           start_product<Sum::kAdd, T, kQueries>(sums.dk, ds, shared_.queries[stage].columns());
           publish_ds();
+        } else {
+          proxy_fence();  // for its reads of the statistics, which `publish_ds` otherwise covers
         }
         if (next.head < heads.end) take_queries(rows, count_ + 1);
       };
@@ -238,7 +240,7 @@ struct HopperBackward {
     Team::run([&] { shared.init(Team::kComputeWaves); },
               [&](int wave) {
                 if (wave == 0) shared.load(params);
-                if (wave == 1) shared.queue.schedule(params.attention);
+                if (wave == 1) shared.schedule(params.attention);
                 if (Config::kDeterministic && wave >= 2) shared.take_turns(params.attention, wave - 2);
               },
               [&](int wave) {

@@ -39,6 +39,13 @@ struct BackwardBuffers {
     if constexpr (Config::kDeterministic) turn_channel.init(compute_waves);
   }
 
+  // Without queries, nothing waits, and no kernel has cleared the tickets' counter.
+  DEVICE void schedule(const AttentionParams& params) {
+    if (!Config::kDeterministic || params.queries.tokens == 0) return queue.schedule(params);
+    auto ticket = [&](u32) { return wave_uniform(lane_index() == 0 ? take_ticket(params) : 0); };
+    queue.schedule(params, ticket(0), ticket);
+  }
+
   // The first queries go before the keys, whose only buffer is the last to come free.
   DEVICE void load(const HopperParams& params) {
     u32 key_count = 0, count = 0;

@@ -26,18 +26,19 @@ class HopperForward {
                   shared.load(params);
                 else if (wave == 1)
                   shared.queue.schedule(params.attention);
-                else if constexpr (kTurned)
-                  shared.turn_values(wave - 2);
+                else if constexpr (kWidens)
+                  shared.widen_values(wave - 2);
               },
               [&](int wave) { HopperForward(params, shared, wave).compute(); });
   }
 
  private:
-  static constexpr bool kTurned = Shared::kTurningWaves > 0;
+  static constexpr bool kWidens = Shared::kWideningWaves > 0;
   using Scores = Fragment<16, 16, kKeys>;
   using Sums = Fragment<16, 16, Shared::kWidth>;
-  using Weights = Operands<Mma<T, 16>, 16, kKeys>;
-  using Rows = ForwardRows<Config, Scores>;
+  using Weight = typename Shared::Weight;
+  using Weights = Operands<Mma<Weight, 16>, 16, kKeys>;
+  using Rows = ForwardRows<Config, Scores, Weight>;
   // Named barriers, one of each kind for each warpgroup. 0 is block_sync's.
   static constexpr int kTurnBarriers = 1, kGroupBarriers = kTurnBarriers + kGroups;
 
@@ -138,6 +139,7 @@ class HopperForward {
       Operands<Mma<T, 16>, 16, round_up(Config::kHeadDim, 32 / sizeof(T))> queries;
       shared_.queries.read(queries, first_row_);
       pin(queries);
+      proxy_fence();
       wave_sync();
       shared_.query_channel.release(query_count_);
       return queries;
@@ -157,20 +159,20 @@ class HopperForward {
     if (!Config::kQueriesInRegisters && last) shared_.query_channel.release(query_count_);
   }
 
-  DEVICE auto& value_channel() { return kTurned ? shared_.turned_channel : shared_.value_channel; }
+  DEVICE auto& value_channel() { return kWidens ? shared_.wide_channel : shared_.value_channel; }
 
   DEVICE void start_sums(Sums& sums, Weights& weights) {
     const u32 stage = value_channel().stage(count_);
     value_channel().wait(count_);
-    if constexpr (kTurned)
-      start_product<Sum::kAdd, T, kKeys>(sums, weights, shared_.turned_values[stage].rows());
+    if constexpr (kWidens)
+      start_product<Sum::kAdd, Weight, kKeys>(sums, weights, shared_.wide_values[stage].columns());
     else
       start_product<Sum::kAdd, T, kKeys>(sums, weights, shared_.values[stage].columns());
   }
 
   // Each warpgroup clears all of the dead rows, and so waits for no other.
   DEVICE void clear_dead_values(Range live, int tile) {
-    if (kTurned || !rarely(!live.contains(Shared::keys_of(tile)))) return;
+    if (kWidens || !rarely(!live.contains(Shared::keys_of(tile)))) return;
     value_channel().wait(count_);
     shared_.values[value_channel().stage(count_)].clear_rows_outside(live - tile * kKeys,
                                                                      thread_index() % kGroupThreads, kGroupThreads);

@@ -11,28 +11,31 @@ struct ForwardBuffers {
   using Work = ForwardWork<Config>;
   using T = typename Config::Element;
   static constexpr int kKeys = Config::kKeys, kStages = Config::kStages, kWidth = round_up(Config::kValueDim, 16);
-  // wgmma cannot read fp8 transposed, so two waves turn each tile of values round.
-  static constexpr int kTurningWaves = sizeof(T) == 1 ? 2 : 0;
+  // An fp8 wgmma keeps 14 bits of its sums, which lose 5% over 4k keys. So two waves widen each tile of values, and
+  // only the scores are an fp8 product.
+  static constexpr int kWideningWaves = sizeof(T) == 1 ? 2 : 0;
+  using Weight = If<(kWideningWaves > 0), f16, T>;
 
   using QueryTile = SwizzledTile<T, Config::kQueries, Config::kHeadDim>;
   using KeyTile = SwizzledTile<T, kKeys, Config::kHeadDim>;
   using ValueTile = SwizzledTile<T, kKeys, kWidth>;
+  using WideTile = SwizzledTile<Weight, kKeys, kWidth>;
 
   QueryTile queries;
   KeyTile keys[kStages];
   ValueTile values[kStages];
-  If<(kTurningWaves > 0), SwizzledTile<T, kWidth, kKeys>[kStages]> turned_values;
+  If<(kWideningWaves > 0), WideTile[kStages]> wide_values;
   If<Config::kStagesOutput, SwizzledTile<typename Config::Output, Config::kQueries, kWidth>> output;
   Channel<1> query_channel;
-  Channel<kStages> key_channel, value_channel, turned_channel;
+  Channel<kStages> key_channel, value_channel, wide_channel;
   WorkQueue<Work> queue;
 
   DEVICE void init(int compute_waves) {
     query_channel.init(compute_waves);
     key_channel.init(compute_waves);
-    value_channel.init(kTurningWaves ? kTurningWaves : compute_waves);
-    if constexpr (kTurningWaves > 0) turned_channel.init(compute_waves, kTurningWaves);
-    queue.init(compute_waves + 1 + kTurningWaves);
+    value_channel.init(kWideningWaves ? kWideningWaves : compute_waves);
+    if constexpr (kWideningWaves > 0) wide_channel.init(compute_waves, kWideningWaves);
+    queue.init(compute_waves + 1 + kWideningWaves);
   }
 
   // Keys run one tile ahead of values, as their products do.
@@ -65,23 +68,18 @@ struct ForwardBuffers {
     });
   }
 
-  DEVICE void turn_values(int wave) {
+  DEVICE void widen_values(int wave) {
     u32 count = 0;
     queue.for_each([&](const Work& work) {
       const Range tiles = wave_uniform(work.key_tiles), live = wave_uniform(work.band.live_keys());
       NO_UNROLL
       for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ++count) {
-        ValueTile& source = values[value_channel.stage(count)];
         value_channel.wait(count);
-        if (!live.contains(keys_of(tile))) {
-          source.clear_rows_outside(live - tile * kKeys, lane_index(), kWaveSize);
-          wave_sync();
-        }
-        turned_channel.reserve(count);
-        turn(source, turned_values[turned_channel.stage(count)], wave);
+        wide_channel.reserve(count);
+        widen(values[value_channel.stage(count)], wide_values[wide_channel.stage(count)], live - tile * kKeys, wave);
         proxy_fence();
         wave_sync();
-        turned_channel.publish(count);
+        wide_channel.publish(count);
         value_channel.release(count);
       }
     });
@@ -129,28 +127,30 @@ struct ForwardBuffers {
     Range wanted_;
   };
 
-  // Read as pairs and transposed, 16 keys give each lane two columns of just the four keys that accumulator order
-  // wants.
-  template <class Turned>
-  static DEVICE void turn(ValueTile& source, Turned& turned, int wave) {
-    // Reads wait long behind the products, so as many go together as the registers hold.
-    constexpr int kBatch = 4;
-    const int lane = lane_index();
-    NO_UNROLL
-    for (int key = wave * 32; key < kKeys; key += kTurningWaves * 32) {
+  // Dead rows become zeros. A lane keeps one place in every eight rows of a panel, and so one swizzle; the lanes that
+  // read together take rows four apart, which lie in different banks.
+  static DEVICE void widen(ValueTile& source, WideTile& wide, Range live, int wave) {
+    constexpr int kCells = kKeys / 8 * WideTile::kPanels;
+    constexpr int kBatch = 5;  // reads wait long behind the products, so as many go together as the registers hold
+    const int lane_row = wave * 2 + lane_index() / 16 + lane_index() / 8 % 2 * 4, lane_column = lane_index() % 8 * 8;
+    auto first_row = [](int i) { return i % (kKeys / 8) * 8; };
+    auto cell = [&](auto& tile, int i) {
+      return tile.at(lane_row, i / (kKeys / 8) * WideTile::kPanelColumns + lane_column) +
+             first_row(i) * tile.kPanelColumns;
+    };
+    UNROLL
+    for (int first = 0; first < kCells; first += kBatch) {
+      Words<2> held[kBatch];
+      UNROLL
+      for (int i = first; i < min(first + kBatch, kCells); ++i) held[i - first] = load_shared(cell(source, i));
+      UNROLL
+      for (int i = first; i < min(first + kBatch, kCells); ++i)
+        store_shared(cell(wide, i), widen_fp8<Weight, T>(held[i - first][0], held[i - first][1]));
+    }
+    if (rarely(!live.contains(Range{0, kKeys}))) {
       NO_UNROLL
-      for (int first = 0; first < kWidth; first += 16 * kBatch) {
-        Words<4> held[kBatch];
-        UNROLL
-        for (int i = 0; i < kBatch; ++i) held[i] = load_matrices<true>(source.at(key + lane, first + 16 * i));
-        UNROLL
-        for (int i = 0; i < kBatch; ++i) {
-          const Words<4>& m = held[i];
-          if (kWidth % (16 * kBatch) != 0 && first + 16 * i >= kWidth) break;
-          store_matrices(turned.at(first + 16 * i + lane % 8 * 2 + lane / 8 % 2, key + lane / 16 * 16),
-                         Words<4>{permute_bytes<0x6420>(m[0], m[1]), permute_bytes<0x7531>(m[0], m[1]),
-                                  permute_bytes<0x6420>(m[2], m[3]), permute_bytes<0x7531>(m[2], m[3])});
-        }
+      for (int i = 0; i < kCells; ++i) {
+        if (!live.contains(first_row(i) + lane_row)) store_shared(cell(wide, i), Words<4>{});
       }
     }
   }

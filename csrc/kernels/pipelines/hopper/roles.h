@@ -57,14 +57,19 @@ class WorkQueue {
   DEVICE void ask_for_more() { asked_.arrive(); }
 
   DEVICE void schedule(const AttentionParams& params) {
-    u32 index = block_index();
+    schedule(params, block_index(), [&](u32 last) { return draw(params, last); });
+  }
+
+  // The block's items are `index`, then each one's `next(index)`.
+  template <class Next>
+  DEVICE void schedule(const AttentionParams& params, u32 index, Next next) {
     for (u32 round = 0;; ++round) {
       asked_.wait(~round & 1);
       Barrier& full = channel_.reserve(round);
       Slot& slot = slots_[channel_.stage(round)];
       bool found = false;
       for (bool first = round == 0; !found; first = false) {
-        if (!first) index = draw(params, index);
+        if (!first) index = next(index);
         if (index >= u32(params.work_items)) break;
         const Work work = Work::find(params, index);
         found = work.exists();

@@ -157,8 +157,17 @@ struct PortableBackward {
     if constexpr (Config::kDeterministic) Turnstile{workspace.turns() + wave, work.turn(step)}.leave();
   }
 
+  // Without queries, nothing waits, and no kernel has cleared the tickets' counter.
+  static DEVICE u32 own_item(const Params& params, Shared& shared) {
+    if (!Config::kDeterministic || params.queries.tokens == 0) return block_index();
+    int& ticket = *reinterpret_cast<int*>(&shared.ds);  // the loop has a barrier before dS is first written
+    if (thread_index() == 0) ticket = take_ticket(params);
+    block_sync();
+    return wave_uniform(ticket);
+  }
+
   static DEVICE void run(const Params& params, Shared& shared) {
-    const Work work = Work::find(params, block_index());
+    const Work work = Work::find(params, own_item(params, shared));
     if (!work.exists()) return;
     const int first_row = wave_index() / kSharers * kWaveRows, sharer = wave_index() % kSharers;
     Rows rows(params, work, first_row);

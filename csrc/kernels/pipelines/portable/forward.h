@@ -53,7 +53,10 @@ struct PortableForward {
           shared_(shared),
           live_(work.band.live_keys()),
           key_rows_(params.k, work.sequence.keys, work.kv_head, live_, params.cache),
-          value_rows_(params.v, work.sequence.keys, work.kv_head, live_, params.cache) {}
+          value_rows_(params.v, work.sequence.keys, work.kv_head, live_, params.cache) {
+      if constexpr (Config::kKeyLoadBytes < 16) keys_.pieces = {params.key_columns, params.k.column};
+      if constexpr (Config::kValueLoadBytes < 16) values_.pieces = {params.value_columns, params.v.column};
+    }
 
     DEVICE void fetch(int tile, int stage) {
       if (kAhead == 0 || tile >= work_.key_tiles.begin) {
@@ -80,9 +83,9 @@ struct PortableForward {
     Shared& shared_;
     Range live_;
     TokenRows<Stored, Config::kPageRun> key_rows_, value_rows_;
-    TileCopy<KeyTile, Copied, Config::kHeadDim / kPairing, kThreads, Config::kAsync> keys_;
+    TileCopy<KeyTile, Copied, Config::kHeadDim / kPairing, kThreads, Config::kAsync, Config::kKeyLoadBytes> keys_;
     If<Config::kColumnMajorValues, ColumnMajorCopy<ValueTile, Stored, Config::kValueDim, kThreads>,
-       TileCopy<ValueTile, Copied, Config::kValueDim / kPairing, kThreads, Config::kAsync>>
+       TileCopy<ValueTile, Copied, Config::kValueDim / kPairing, kThreads, Config::kAsync, Config::kValueLoadBytes>>
         values_;
     static_assert(kAhead <= 1 || !(decltype(keys_)::kStaged || decltype(values_)::kStaged), "registers hold one tile");
   };
@@ -141,7 +144,7 @@ struct PortableForward {
 
         Operands<Product, kWaveRows, kKeys> weights;
         weights.round([&](int r, int c) { return scores(r, c); });
-        multiply<Product, kKeys>(sums, weights, operands_of_values(shared.values[stage]));
+        multiply<Product, kKeys, /*kLong=*/true>(sums, weights, operands_of_values(shared.values[stage]));
       }
       if constexpr (kStages == 1) block_sync();
     }

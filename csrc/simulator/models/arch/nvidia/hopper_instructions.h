@@ -1,5 +1,4 @@
-// Models of what sm_90a adds, from the PTX manual. Of the swizzles only the 128-byte one is modelled, and proxy fences
-// are not.
+// Models of what sm_90a adds, from the PTX manual. Of the swizzles only the 128-byte one is modelled.
 #pragma once
 
 #include "arch/nvidia/instructions.h"
@@ -39,7 +38,7 @@ struct Barrier {
   }
 };
 
-inline void proxy_fence() {}
+inline void proxy_fence() { sim::fence_proxies(); }
 
 namespace sim {
 
@@ -77,26 +76,41 @@ void for_each_cell(const TensorMap& map, u32 address, i64 x, i64 y, i64 z, i64 w
   }
 }
 
-// Decodes `count` rows of an operand in shared memory, from row `first`, into `values[outer * outer_step + depth *
-// depth_step]`.
-template <class T, bool kTransposed>
-void decode_shared(u64 descriptor, int first, int count, float* values, int outer_step, int depth_step) {
+// Calls `visit(cell, outer, depth)` for each 16 bytes of `count` rows of an operand in shared memory, from row `first`.
+template <class T, bool kTransposed, class Visit>
+void for_each_operand_cell(u64 descriptor, int first, int count, Visit visit) {
   const bool plain = descriptor >> 62 == 0 && !kTransposed;
   if (descriptor >> 62 != 1 && !plain) fail("a swizzle that is not modelled");
   const u32 start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16,
             stride = (descriptor >> 32 & 0x3fff) * 16;
   constexpr int kCell = 16 / sizeof(T), kDepth = 2 * kCell;
-  const Decoder<T> decode;
   for (int outer = 0; outer < count; outer += kTransposed ? kCell : 1) {
     for (int depth = 0; depth < kDepth; depth += kTransposed ? 1 : kCell) {
       const int row = kTransposed ? depth : first + outer, byte = (kTransposed ? first + outer : depth) * sizeof(T);
       const u32 rows = start + row / 8 * stride;
       const char* cell = plain ? self().shared + rows + row % 8 * 16 + byte / 16 * leading
                                : swizzled(rows + row % 8 * 128 + byte / 128 * leading + byte % 128);
-      for (int i = 0; i < kCell; ++i)
-        values[outer * outer_step + depth * depth_step + i * (kTransposed ? outer_step : depth_step)] = decode(cell, i);
+      visit(cell, outer, depth);
     }
   }
+}
+
+// Decodes them into `values[outer * outer_step + depth * depth_step]`.
+template <class T, bool kTransposed>
+void decode_shared(u64 descriptor, int first, int count, float* values, int outer_step, int depth_step) {
+  const Decoder<T> decode;
+  for_each_operand_cell<T, kTransposed>(descriptor, first, count, [&](const char* cell, int outer, int depth) {
+    for (int i = 0; i < int(16 / sizeof(T)); ++i)
+      values[outer * outer_step + depth * depth_step + i * (kTransposed ? outer_step : depth_step)] = decode(cell, i);
+  });
+}
+
+// A product may read as soon as it is issued, so that is when its operands must have been fenced.
+template <class T, bool kTransposed>
+void check_operand(u64 descriptor, int count) {
+  if (thread_index() % 32 != 0 || !has_unfenced_writes()) return;
+  for_each_operand_cell<T, kTransposed>(descriptor, 0, count,
+                                        [](const char* cell, int, int) { check_fenced(cell, 16, Access::kRead); });
 }
 
 }  // namespace sim
@@ -104,6 +118,7 @@ void decode_shared(u64 descriptor, int first, int count, float* values, int oute
 inline void tensor_load(void* destination, const TensorMap& encoded, Barrier& barrier, int x, int y, int z, int w) {
   const sim::TensorMap& map = sim::checked(encoded, destination);
   const int bytes = 128 * map.box[1] * map.box[2];
+  sim::check_fenced(destination, bytes, sim::Access::kWrite);
   sim::poison(destination, bytes);
   sim::defer_on(&barrier, [=, &map, &barrier] {
     sim::for_each_cell(map, shared_address(destination), x, y, z, w,
@@ -112,7 +127,9 @@ inline void tensor_load(void* destination, const TensorMap& encoded, Barrier& ba
   });
 }
 inline void tensor_store(const void* source, const TensorMap& encoded, int x, int y, int z, int w) {
-  sim::defer(sim::Queue::kBulkStores, [=, &map = sim::checked(encoded, source)] {
+  const sim::TensorMap& map = sim::checked(encoded, source);
+  sim::check_fenced(source, 128 * map.box[1] * map.box[2], sim::Access::kRead);
+  sim::defer(sim::Queue::kBulkStores, [=, &map] {
     sim::for_each_cell(map, shared_address(source), x, y, z, w, [](Words<4>* shared, Words<4>* global) {
       if (global) *global = *shared;
     });
@@ -121,6 +138,7 @@ inline void tensor_store(const void* source, const TensorMap& encoded, int x, in
 inline void bulk_load(void* destination, const void* source, int bytes, Barrier& barrier) {
   sim::check_shared(destination, bytes, 16);
   sim::check_aligned(source, 16);
+  sim::check_fenced(destination, bytes, sim::Access::kWrite);
   sim::poison(destination, bytes);
   sim::defer_on(&barrier, [=, &barrier] {
     sim::copy(destination, source, bytes);
@@ -130,12 +148,25 @@ inline void bulk_load(void* destination, const void* source, int bytes, Barrier&
 inline void bulk_commit() { sim::commit(sim::Queue::kBulkStores); }
 inline void bulk_wait_read() { sim::drain(sim::Queue::kBulkStores, 0); }
 
+inline Words<2> load_shared(const void* source) {
+  sim::check_shared(source, 8, 8);
+  sim::note_ordinary(source, sim::Access::kRead);
+  return *static_cast<const Words<2>*>(source);
+}
+// Warpgroups clear the same rows without waiting for one another. A write that changes nothing needs no fence.
+inline void store_shared(void* destination, const Words<4>& cell) {
+  sim::check_shared(destination, 16, 16);
+  if (__builtin_memcmp(destination, &cell, 16)) sim::note_ordinary(destination, sim::Access::kWrite);
+  *static_cast<Words<4>*>(destination) = cell;
+}
+
 inline void store_matrices(void* row, const Words<4>& m) {
   struct Registers {
     u32* row;
     Words<4> m;
   } own{static_cast<u32*>(row), m};
   sim::check_shared(row, 16, 16);
+  sim::note_ordinary(row, sim::Access::kWrite);
   sim::across_wave(own, [](Registers* const* lane, int) {
     for (int l = 0; l < 32; ++l) {
       for (int matrix = 0; matrix < 4; ++matrix) lane[8 * matrix + l / 4]->row[l % 4] = lane[l]->m[matrix];
@@ -154,24 +185,22 @@ struct Wgmma {
       u64 b;
     } own{&d[0][0], {}, b};
     if constexpr (kSame<A, u64>)
-      own.a = a;
+      own.a = a, sim::check_operand<T, kTransposedA>(a, 64);
     else
       own.a = &a;
+    sim::check_operand<T, kTransposedB>(b, kWidth);
     sim::defer(sim::Queue::kProducts, [own] {
       Registers registers = own;
       sim::across_wave(registers, [](Registers* const* lane, int) {
         constexpr int kDepth = 32 / sizeof(T);
-        float a[16 * kDepth], b[kDepth * kWidth], d[16 * kWidth] = {};
+        float a[16 * kDepth], b[kDepth * kWidth];
         if constexpr (kSame<A, u64>)
           sim::decode_shared<T, kTransposedA>(lane[0]->a, thread_index() / 32 % 4 * 16, 16, a, kDepth, 1);
         else
           sim::decode_rows<T>(a, [&](int l) { return lane[l]->a; });
         sim::decode_shared<T, kTransposedB>(lane[0]->b, 0, kWidth, b, 1, kWidth);
-        sim::multiply(16, kWidth, kDepth, a, b, d);
-        for (int l = 0; l < 32; ++l) {
-          for (int i = 0; i < kWidth / 2; ++i)
-            lane[l]->d[i] = (kAdd ? lane[l]->d[i] : 0) + d[sim::result_index(l, i, kWidth)];
-        }
+        for (int l = 0; !kAdd && l < 32; ++l) __builtin_memset(lane[l]->d, 0, kWidth / 2 * sizeof(float));
+        sim::accumulate<T, kWidth>(a, b, [&](int l) { return lane[l]->d; });
       });
     });
   }

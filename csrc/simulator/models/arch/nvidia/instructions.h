@@ -6,6 +6,8 @@
 
 namespace flash_ck {
 
+inline float fast_tanh(float x) { return __builtin_tanhf(x); }
+
 inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - sim::self().shared; }
 inline const void* shared_pointer(u32 address) { return sim::self().shared + address; }
 
@@ -30,6 +32,7 @@ Words<4> load_matrices(const void* row) {
     u16 halves[4][2];
   } own{static_cast<const u16*>(row), {}};
   sim::check_shared(row, 16, 16);
+  sim::note_ordinary(row, sim::Access::kRead);
   sim::across_wave(own, [](Registers* const* lane, int) {
     for (int l = 0; l < 32; ++l) {
       for (int i = 0; i < 8; ++i) {
@@ -63,6 +66,19 @@ inline int result_index(int l, int i, int width) {
   return (l / 4 + i / 2 % 2 * 8) * width + i / 4 * 8 + l % 4 * 2 + i % 2;
 }
 
+// Adds a (16 x 32 bytes) b to the sums, of which `registers_of(l)` are lane l's.
+template <class T, int kWidth, class Lane>
+void accumulate(const float* a, const float* b, Lane registers_of) {
+  float d[16 * kWidth];
+  for (int l = 0; l < 32; ++l) {
+    for (int i = 0; i < kWidth / 2; ++i) d[result_index(l, i, kWidth)] = registers_of(l)[i];
+  }
+  (sizeof(T) == 1 ? multiply_short : multiply)(16, kWidth, 32 / sizeof(T), a, b, d);
+  for (int l = 0; l < 32; ++l) {
+    for (int i = 0; i < kWidth / 2; ++i) registers_of(l)[i] = d[result_index(l, i, kWidth)];
+  }
+}
+
 }  // namespace sim
 
 template <class T>
@@ -75,16 +91,13 @@ void mma_sync(float* d, const Words<4>& a, u32 b0, u32 b1) {
   sim::across_wave(own, [](Registers* const* lane, int) {
     constexpr int kPerWord = 4 / sizeof(T), kDepth = 8 * kPerWord;
     const sim::Decoder<T> decode;
-    float a[16 * kDepth], b[kDepth * 8], d[16 * 8] = {};
+    float a[16 * kDepth], b[kDepth * 8];
     sim::decode_rows<T>(a, [&](int l) { return lane[l]->a; });
     for (int l = 0; l < 32; ++l) {
       for (int i = 0; i < 2 * kPerWord; ++i)
         b[((i / kPerWord * 4 + l % 4) * kPerWord + i % kPerWord) * 8 + l / 4] = decode(lane[l]->b, i);
     }
-    sim::multiply(16, 8, kDepth, a, b, d);
-    for (int l = 0; l < 32; ++l) {
-      for (int i = 0; i < 4; ++i) lane[l]->d[i] += d[sim::result_index(l, i, 8)];
-    }
+    sim::accumulate<T, 8>(a, b, [&](int l) { return lane[l]->d; });
   });
 }
 
