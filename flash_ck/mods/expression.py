@@ -17,7 +17,7 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A primitive applied to operands. An argument, a constant and a load say in `detail` which one they are."""
+    """A primitive applied to operands. An argument, constant, load or narrowing says in `detail` which one it is."""
 
     primitive: str
     kind: Kind

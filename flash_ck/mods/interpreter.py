@@ -7,7 +7,10 @@ from torch import Tensor
 
 from flash_ck.mods.expression import Kind, Node, in_order
 
-_SAME_NAME = "add subtract multiply divide absolute minimum maximum where floor exp2 log2 sqrt sin cos tanh sigmoid erf"
+_SAME_NAME = """
+    add subtract multiply divide absolute minimum maximum where floor
+    exp2 expm1 log2 log1p sqrt sin cos sinh cosh tanh sigmoid erf
+"""
 
 
 def _quotient(rounding_mode: str) -> Callable[[Tensor, Tensor], Tensor]:
@@ -17,10 +20,16 @@ def _quotient(rounding_mode: str) -> Callable[[Tensor, Tensor], Tensor]:
     return divide
 
 
+def _fmod(a: Tensor, b: Tensor) -> Tensor:
+    """PyTorch's gives NaN where the quotient overflows."""
+    return torch.fmod(a.double(), b.double())
+
+
 _PRIMITIVES: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _SAME_NAME.split()},
     "negate": torch.neg,
     "power": torch.pow,
+    "fmod": _fmod,
     "detach": torch.detach,
     "floor_divide": _quotient("floor"),
     "truncate_divide": _quotient("trunc"),
@@ -55,14 +64,21 @@ def evaluate(results: Sequence[Node], arguments: Mapping[str, Tensor], captured:
     score = arguments["score"]
     dtypes = {Kind.BOOL: torch.bool, Kind.INT32: torch.int32, Kind.INT64: torch.int64, Kind.FLOAT: score.dtype}
     values: dict[Node, Tensor] = {}
-    for node in in_order(results):
+    nodes = in_order(results)
+    last_users = {operand: node for node in nodes for operand in node.operands if operand not in results}
+    for node in nodes:
         operands = [values[operand] for operand in node.operands]
+        for operand in set(node.operands):
+            if last_users.get(operand) is node:
+                del values[operand]  # each is as large as a tile
         if node.primitive == "argument":
             value = arguments[node.detail]
         elif node.primitive == "constant":
             value = score.new_tensor(node.detail, dtype=dtypes[node.kind])
         elif node.primitive == "load":
             value = _load(captured[node.detail[0]], operands)
+        elif node.primitive == "narrow":
+            value = operands[0].to(node.detail)
         else:
             value = operands[0] if node.primitive == "cast" else _PRIMITIVES[node.primitive](*operands)
         values[node] = value if value.dtype == dtypes[node.kind] else _cast(value, dtypes[node.kind])

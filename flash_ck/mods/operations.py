@@ -42,7 +42,8 @@ def _to(x: Operand, like: Node | torch.dtype | None = None, dtype: torch.dtype |
         return cast(x, target.kind)
     if target not in _CASTS:
         raise ValueError(f"it gives {target}, and not bool, int32, int64 or a float")
-    return cast(x, _CASTS[target])
+    x = cast(x, _CASTS[target])
+    return Node("narrow", x.kind, (x,), target) if target in (torch.float16, torch.bfloat16) else x
 
 
 def _full_like(x: Node, fill_value: Operand, dtype: torch.dtype | None = None, **_: Any) -> Node:
@@ -85,19 +86,41 @@ def _round(x: Node) -> Node:
 def _divide(input: Operand, other: Operand, rounding_mode: str | None = None) -> Node:
     if rounding_mode is not None and common_kind(input, other) != Kind.FLOAT:
         return arithmetic({"floor": "floor_divide", "trunc": "truncate_divide"}[rounding_mode], input, other)
+    if rounding_mode == "floor":
+        return _floor_divide(cast(input, Kind.FLOAT), cast(other, Kind.FLOAT))
     quotient = node(input) / other
-    return quotient if rounding_mode is None else {"floor": _floor, "trunc": _trunc}[rounding_mode](quotient)
+    return quotient if rounding_mode is None else {"trunc": _trunc}[rounding_mode](quotient)
 
 
-def _remainder(input: Operand, other: Operand, rounding_mode: str = "floor") -> Node:
-    return input - _divide(input, other, rounding_mode) * other
+def _signs_differ(rest: Node, divisor: Operand) -> Node:
+    return where(rest < 0, node(divisor) > 0, where(rest > 0, node(divisor) < 0, False))
+
+
+def _floor_divide(input: Node, other: Node) -> Node:
+    """By way of the exact remainder, since a quotient may round up to an integer: 1 // 0.1 is 9."""
+    rest = real("fmod", input, other)
+    quotient = _round((input - rest) / other) - _signs_differ(rest, other)
+    return where(compare("equal", other, 0), _floor(input / other), Node("detach", Kind.FLOAT, (quotient,)))
+
+
+def _fmod(input: Operand, other: Operand) -> Node:
+    if common_kind(input, other) == Kind.FLOAT:
+        return real("fmod", input, other)
+    return input - _divide(input, other, "trunc") * other
+
+
+def _remainder(input: Operand, other: Operand) -> Node:
+    if common_kind(input, other) != Kind.FLOAT:
+        return input - _divide(input, other, "floor") * other
+    rest = real("fmod", input, other)
+    return where(_signs_differ(rest, other), rest + other, rest)
 
 
 def _power(input: Operand, exponent: Operand) -> Node:
     kind = max(common_kind(input, exponent), Kind.INT32)
     if not isinstance(exponent, Node) and abs(exponent) <= _MAX_UNROLLED_POWER and exponent == int(exponent):
         if exponent < 0:
-            return 1 / _power(cast(input, Kind.FLOAT), -exponent)
+            return _power(1 / node(input), -exponent)
         if exponent < 2:
             return cast(input if exponent else 1, kind)
         root = _power(cast(input, kind), int(exponent) // 2)
@@ -106,31 +129,38 @@ def _power(input: Operand, exponent: Operand) -> Node:
         if input != 2:
             raise ValueError("an integer's power must be a small constant, unless the base is 2; make one a float")
         return bitwise("shift_left", 1, exponent, kind)
-    if not isinstance(input, Node) and input > 0:
+    if not isinstance(input, Node) and 0 < input < math.inf and input != 1:
         return real("exp2", node(exponent) * math.log2(input))
-    return real("sqrt", input) if exponent == 0.5 else real("power", input, exponent)
+    if exponent in (0.5, -0.5):
+        return real("sqrt", input) if exponent == 0.5 else 1 / real("sqrt", input)
+    return real("power", input, exponent)
+
+
+def _bounded(x: Node, bound: Operand, passes: Node) -> Node:
+    """A bound that is NaN is the result."""
+    return where(bitwise("bit_or", passes, compare("unequal", bound, bound)), bound, x)
 
 
 def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
-    x = x if min is None else where(x < min, min, x)
-    return x if max is None else where(x > max, max, x)
+    x = x if min is None else _bounded(x, min, x < min)
+    return x if max is None else _bounded(x, max, x > max)
 
 
 def _exp(x: Node) -> Node:
     return real("exp2", x * math.log2(math.e))
 
 
-def _log(x: Node) -> Node:
-    return real("log2", x) * math.log(2)
-
-
 def _softplus(x: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
-    return where(x * beta > threshold, x, _log(1 + _exp(x * beta)) / beta)
+    return where(x * beta > threshold, x, real("log1p", _exp(x * beta)) / beta)
 
 
 def _gelu(x: Node, approximate: str = "none") -> Node:
     if approximate == "tanh":
-        return 0.5 * x * (1 + real("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        # 1 + tanh would cancel, and the cube overflow where the gate has long been flat.
+        near = _clamp(x, -16, 16)
+        return x * real("sigmoid", math.sqrt(8 / math.pi) * (near + 0.044715 * near * near * near))
+    if approximate != "none":
+        raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
     return 0.5 * x * (1 + real("erf", x * math.sqrt(0.5)))
 
 
@@ -189,7 +219,7 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "neg negative": lambda x: -x,
     "abs absolute": abs,
     "sign sgn": sign,
-    "fmod": partial(_remainder, rounding_mode="trunc"),
+    "fmod": _fmod,
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
     "trunc": _trunc,
@@ -198,15 +228,12 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / real("sqrt", x),
     "exp": _exp,
-    "expm1": lambda x: _exp(x) - 1,
-    "log": _log,
+    "log": lambda x: real("log2", x) * math.log(2),
     "log10": lambda x: real("log2", x) * math.log10(2),
-    "log1p": lambda x: _log(x + 1.0),
     "tan": lambda x: real("sin", x) / real("cos", x),
-    "sinh": lambda x: 0.5 * (_exp(x) - _exp(-x)),
-    "cosh": lambda x: 0.5 * (_exp(x) + _exp(-x)),
-    **{name: partial(real, name) for name in ("exp2", "log2", "sqrt", "sin", "cos", "tanh", "sigmoid", "erf")},
-    "relu": lambda x, inplace=False: _not_in_place(where(x > 0, x, 0), inplace),
+    **{name: partial(real, name) for name in ("exp2", "expm1", "log2", "log1p", "sqrt", "sigmoid", "erf")},
+    **{name: partial(real, name) for name in ("sin", "cos", "sinh", "cosh", "tanh")},
+    "relu": lambda x, inplace=False: _not_in_place(where(compare("at_most", x, 0), 0, x), inplace),
     "leaky_relu": lambda x, negative_slope=0.01, inplace=False: _not_in_place(
         where(x > 0, x, x * negative_slope), inplace
     ),
@@ -218,7 +245,9 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "bool": lambda x: cast(x, Kind.BOOL),
     "int": lambda x: cast(x, Kind.INT32),
     "long": lambda x: cast(x, Kind.INT64),
-    "float double half bfloat16": lambda x: cast(x, Kind.FLOAT),
+    "float double": lambda x: cast(x, Kind.FLOAT),
+    "half": partial(_to, dtype=torch.float16),
+    "bfloat16": partial(_to, dtype=torch.bfloat16),
     "clone contiguous pos positive": lambda x: x,
     "detach": lambda x: Node("detach", x.kind, (x,)),
     "full_like": _full_like,

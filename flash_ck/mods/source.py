@@ -32,12 +32,12 @@ _FORMS = {
     "bit_xor": "{} ^ {}",
     "where": "{} ? {} : {}",
     "detach": "{}",
-    "minimum": "min({}, {})",
-    "maximum": "max({}, {})",
     "floor": "floor_of({})",
-    **{name: f"fast_{name}({{}})" for name in ("exp2", "log2", "sqrt", "sin", "cos", "tanh")},
+    **{name: f"fast_{name}({{}})" for name in ("exp2", "sqrt", "tanh")},
 }
 _INDICES = "int batch, int head, int query, int key, const Captured* captured"
+# A kernel holds a copy of an inlined function for each score of a lane. At this length that takes 20 s to compile.
+_MAX_INLINED_LINES = 512
 
 
 def _literal(value: float, kind: Kind) -> str:
@@ -52,7 +52,7 @@ def _literal(value: float, kind: Kind) -> str:
     return str(value) if abs(value) < 2**31 and kind == Kind.INT32 else f"{_TYPES[kind]}({value % 2**64}ull)"
 
 
-def _expression(node: Node, operands: list[str], follows_score: bool) -> str:
+def _expression(node: Node, operands: list[str], may_be_inexact: bool) -> str:
     if node.primitive == "load":
         slot, dtype = node.detail
         # A plain argument is never negative where it counts, so it needs no wrapping.
@@ -61,32 +61,42 @@ def _expression(node: Node, operands: list[str], follows_score: bool) -> str:
         return f"mod::load<{_STORED_TYPES[dtype]}>({', '.join([f'captured[{slot}]', *indices])})"
     if node.primitive == "cast":
         return f"mod::cast<{_TYPES[node.kind]}>({operands[0]})"
-    if node.primitive == "divide" and follows_score:
-        # The score is inexact already. A quotient of positions may be about to be rounded down to an index.
+    if node.primitive == "narrow":
+        return f"mod::rounded_to<{_STORED_TYPES[node.detail]}>({operands[0]})"
+    if node.primitive == "divide" and may_be_inexact:
         dividend, divisor = operands
-        if (constant := node.operands[1]).primitive == "constant" and constant.detail:
+        if (constant := node.operands[1]).primitive == "constant" and 2**-126 <= abs(constant.detail) <= 2**126:
             return f"{dividend} * {_literal(1 / constant.detail, Kind.FLOAT)}"
-        return f"{dividend} * fast_reciprocal({divisor})"
+        return f"{dividend} * mod::reciprocal({divisor})"
     if node.primitive in _FORMS:
         return _FORMS[node.primitive].format(*operands)
     return f"mod::{node.primitive}({', '.join(operands)})"
 
 
-def _function(declaration: str, results: list[Node], returned: str) -> list[str]:
-    names: dict[Node, str] = {}
+def _inexact(nodes: list[Node]) -> set[Node]:
+    """Those whose last bit does not matter: they follow the score, and are not about to be rounded to an integer."""
     following_score = {program.ARGUMENTS[0]}
-    body: list[str] = []
-    for node in in_order(results):
-        if not following_score.isdisjoint(node.operands):
+    for node in nodes:
+        if node.kind == Kind.FLOAT and not following_score.isdisjoint(node.operands):
             following_score.add(node)
+    return following_score.difference(in_order(node for node in nodes if node.primitive in ("floor", "cast", "fmod")))
+
+
+def _function(declaration: str, results: list[Node], returned: str) -> list[str]:
+    nodes = in_order(results)
+    inexact = _inexact(nodes)
+    names: dict[Node, str] = {}
+    body: list[str] = []
+    for node in nodes:
         if node.primitive in ("argument", "constant"):
             names[node] = node.detail if node.primitive == "argument" else _literal(node.detail, node.kind)
         else:
             names[node] = f"x{len(body)}"
-            expression = _expression(node, [names[x] for x in node.operands], node in following_score)
+            expression = _expression(node, [names[x] for x in node.operands], node in inexact)
             body.append(f"const {_TYPES[node.kind]} {names[node]} = {expression};")
     body.append(f"return {returned.format(*(names[result] for result in results))};")
-    return [f"static DEVICE {declaration} {{", *(f"  {line}" for line in body), "}"]
+    qualifiers = "DEVICE" if len(body) <= _MAX_INLINED_LINES else "DEVICE_VARIABLE __attribute__((noinline))"
+    return [f"static {qualifiers} {declaration} {{", *(f"  {line}" for line in body), "}"]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -63,29 +63,120 @@ DEVICE T shift_right(T x, T bits) {
   return x >> min<Wrapping<T>>(bits, kBits<T> - 1);
 }
 
+// Either operand's NaN is the result.
+template <class T>
+DEVICE T minimum(T a, T b) {
+  return ((a < b) | (a != a)) ? a : b;
+}
+template <class T>
+DEVICE T maximum(T a, T b) {
+  return ((a > b) | (a != a)) ? a : b;
+}
+
+// The instruction would flush the reciprocal of the largest floats, which masks are made of.
+DEVICE float reciprocal(float x) {
+  const float scale = magnitude(x) > 0x1p126f ? 0.25f : 1;
+  return fast_reciprocal(x * scale) * scale;
+}
+
 // One Newton step makes a quotient exact wherever it can be, without the subroutine that IEEE division calls.
 DEVICE float divide(float a, float b) {
-  const float reciprocal = fast_reciprocal(b), estimate = a * reciprocal;
-  const float refined = fused(fused(-estimate, b, a), reciprocal, estimate);
-  return refined == refined ? refined : estimate;
+  const float inverse = reciprocal(b), estimate = a * inverse;
+  const float refined = fused(fused(-estimate, b, a), inverse, estimate);
+  return magnitude(refined) < kInfinity ? refined : estimate;
+}
+
+// Exact. Each round takes off 18 bits of the quotient, so that one round is nearly always enough.
+DEVICE float fmod(float a, float b) {
+  const float size = magnitude(b);
+  float rest = ((magnitude(a) < kInfinity) & (size >= 0x1p-126f)) ? magnitude(a) : kNotANumber;
+  NO_UNROLL
+  while (magnitude(rest) >= size) {
+    const int excess = max((bit_cast<int>(magnitude(rest)) >> 23) - (bit_cast<int>(size) >> 23) - 18, 0);
+    const float step = bit_cast<float>(bit_cast<int>(size) + (excess << 23));
+    rest = fused(-floor_of(fused(rest, reciprocal(step), 0.5f)), step, rest);
+  }
+  rest = rest < 0 ? rest + size : rest;
+  return a < 0 ? -rest : rest;
+}
+
+// The coefficients rise from the constant term.
+template <class... Higher>
+DEVICE float polynomial(float x, float lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0)
+    return lowest;
+  else
+    return fused(polynomial(x, higher...), x, lowest);
+}
+
+// Near a function's zero, the instruction or the formula keeps only an absolute accuracy. A series takes over there.
+DEVICE float log1p_near_zero(float x) {
+  const float s = x * fast_reciprocal(2 + x);
+  return s * polynomial(s * s, 2, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9, 2.f / 11);
+}
+DEVICE float log1p(float x) { return magnitude(x) < 0.5f ? log1p_near_zero(x) : fast_log2(1 + x) * kLn2; }
+DEVICE float log2(float x) { return magnitude(x - 1) < 0.5f ? log1p_near_zero(x - 1) * kLog2e : fast_log2(x); }
+
+DEVICE float expm1(float x) {
+  return magnitude(x) < 0.25f ? x * polynomial(x, 1, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720)
+                              : fast_exp2(kLog2e * x) - 1;
+}
+
+// Finite for a little longer than exp(x) is.
+DEVICE float half_exp(float x) { return fast_exp2(fused(kLog2e, x, -1)); }
+DEVICE float cosh(float x) { return half_exp(x) + half_exp(-x); }
+DEVICE float sinh(float x) {
+  return magnitude(x) < 0.25f ? x * polynomial(x * x, 1, 1.f / 6, 1.f / 120) : half_exp(x) - half_exp(-x);
 }
 
 DEVICE float power(float base, float exponent) {
-  const float size = fast_exp2(exponent * fast_log2(magnitude(base)));
-  const bool whole = floor_of(exponent) == exponent, even = floor_of(exponent / 2) == exponent / 2;
-  const float of_negative = even ? size : whole ? -size : kNotANumber;
-  return exponent == 0 ? 1 : base < 0 ? of_negative : size;
+  const float size = magnitude(base) == 1 ? 1 : fast_exp2(exponent * log2(magnitude(base)));
+  const bool whole = floor_of(exponent) == exponent, odd = whole & (floor_of(exponent / 2) != exponent / 2);
+  const bool real = whole | !((base < 0) & (base > -kInfinity));
+  return exponent == 0 ? 1 : !real ? kNotANumber : (odd & (bit_cast<int>(base) < 0)) ? -size : size;
 }
+
+// The fraction of a turn in an angle of 2^16 or more, in units of 2^-64: Payne and Hanek's reduction.
+DEVICE u64 fraction_of_a_turn(float angle) {
+  constexpr u64 kHigh = 0x28be60db9391054a, kMiddle = 0x7f09d5f47d4d3770, kLow = 0x36d8a5664f10e410;  // 2^192 / 2 pi
+  const u32 bits = bit_cast<u32>(angle), mantissa = (bits & 0x7fffff) | 0x800000, shift = 278 - (bits >> 23 & 0xff);
+  const u64 low = shift < 64 ? kLow : shift < 128 ? kMiddle : kHigh;
+  const u64 high = shift < 64 ? kMiddle : shift < 128 ? kHigh : 0;
+  const u64 fraction = mantissa * (low >> shift % 64 | high << 1 << (63 - shift % 64));
+  return angle < 0 ? -fraction : fraction;
+}
+
+// sin(x), or with kLeads a quarter turn ahead of it. The instructions lose the phase of a large x, and miss the zeros.
+template <bool kLeads>
+DEVICE float sinusoid(float x) {
+  const float half_turns = floor_of(fused(x, 2 / kTurn, kLeads ? 1 : 0.5f)), zero = half_turns - (kLeads ? 0.5f : 0);
+  float rest = fused(zero, 0x1.ee59dap-49f, fused(zero, 0x1.777a5cp-24f, fused(zero, -0x1.921fb6p1f, x)));  // pi
+  bool falls = floor_of(half_turns / 2) != half_turns / 2;
+  if (rarely((magnitude(x) >= 0x1p16f) & (magnitude(x) < kInfinity))) {
+    constexpr u64 kQuarter = 1ull << 62;
+    const u64 phase = fraction_of_a_turn(x) + kLeads * kQuarter;
+    rest = float(i64(phase << 1)) * (kTurn * 0x1p-65f);
+    falls = (phase + kQuarter) >> 63;
+  }
+  rest = falls ? -rest : rest;
+  return rest * polynomial(rest * rest, 1, -1.f / 6, 1.f / 120, -1.f / 5040, 1.f / 362880, -1.f / 39916800);
+}
+DEVICE float sin(float x) { return sinusoid<false>(x); }
+DEVICE float cos(float x) { return sinusoid<true>(x); }
 
 DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2e * x)); }
 
-// Abramowitz and Stegun, 7.1.26: within 1.5e-7.
+// Away from zero it is Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
 DEVICE float erf(float x) {
   const float t = fast_reciprocal(fused(0.3275911f, magnitude(x), 1));
-  const float series =
-      t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const float series = t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
   const float size = fused(-series, fast_exp2(-kLog2e * x * x), 1);
-  return x < 0 ? -size : size;
+  return magnitude(x) < 0.125f ? 1.12837917f * x * polynomial(x * x, 1, -1.f / 3, 1.f / 10) : x < 0 ? -size : size;
+}
+
+template <class Narrow>
+DEVICE float rounded_to(float x) {
+  return to_float(from_float<Narrow>(x));
 }
 
 template <class To, class From>
