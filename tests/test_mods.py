@@ -1,5 +1,6 @@
 """score_mod and mask_mod. Each function is a kernel of its own, so few run on every backend, and they are crowded."""
 
+import functools
 import math
 import subprocess
 import sys
@@ -236,6 +237,8 @@ def stale_alias(s, b, h, i, j):
         (lambda s, b, h, i, j: TABLE[0, 0].add_(s), "change a captured"),
         (lambda s, b, h, i, j: None, "its result"),
         (stale_alias, "in place"),
+        (lambda s, b, h, i, j: (i - j).div_(2), "cannot be stored in torch.int32"),
+        (lambda s, b, h, i, j: F.gelu(s, approximate="fast"), "approximate"),
     ],
 )
 def test_refusals_name_the_cause(mod, message):
@@ -275,6 +278,7 @@ def test_every_operation_compiles():
     torch.testing.assert_close(compiled(x, score_mod=score_mod), attend(x, score_mod=score_mod))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch 2.8 runs the function eagerly instead")
 def test_a_graph_break_inside_a_function_is_refused():
     def score_mod(score, b, h, i, j):
         torch._dynamo.graph_break()
@@ -283,6 +287,22 @@ def test_a_graph_break_inside_a_function_is_refused():
     torch.compiler.reset()
     with pytest.raises(torch._dynamo.exc.Unsupported, match="graph_break"):
         torch.compile(attend, backend="eager")(torch.randn(1, 9, 2, 8), score_mod=score_mod)
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.9", reason="later releases refuse it")
+def test_a_function_with_a_graph_break_runs_eagerly():
+    def attend_within(x, width):
+        def mask_mod(b, h, i, j):
+            distance = i - j
+            torch._dynamo.graph_break()
+            return (distance <= width) & (j <= i)
+
+        return attend(x, mask_mod=mask_mod)
+
+    torch.compiler.reset()
+    x, compiled = torch.randn(1, 9, 2, 8), torch.compile(attend_within, backend="eager")
+    for width in (1, 3, 1):
+        torch.testing.assert_close(compiled(x, width), attend(x, window_size=(width, 0)))
 
 
 def test_a_function_that_is_itself_compiled():
@@ -305,6 +325,97 @@ def test_a_length_that_varies_brings_no_new_graph():
         for length in (9, 20):
             x = torch.randn(3, length, 2, 8)
             torch.testing.assert_close(compiled(x), flash_ck.flash_attn_func(x, x[:, -3:], x[:, -3:]))
+
+
+def test_an_int_that_varies_keeps_all_of_its_bits(backend):
+    def within(q, k, v, width):
+        return layouts.dense(q, k, v, mask_mod=lambda b, h, i, j: (i - j < width) & (j <= i))
+
+    torch.compiler.reset()
+    compiled = torch.compile(within, fullgraph=True, backend="inductor" if backend.is_gpu else "aot_eager")
+    q, k, v = backend.qkv(1, 20, 20)
+    for width in (4, 8, sys.maxsize, 2**32 + 2, 5):
+        window = (min(width, 20) - 1, 0)
+        verify(backend, q, k, v, lambda q, k, v, w=width, **_: compiled(q, k, v, w), window_size=window, train=())
+
+
+def test_an_exported_length_keeps_all_of_its_bits():
+    class Within(torch.nn.Module):
+        def forward(self, x):
+            width = x.shape[1] * 2**28
+            return attend(x, mask_mod=lambda b, h, i, j: i - j < width)
+
+    shapes = {"x": {1: torch.export.Dim("length")}}
+    program = torch.export.export(Within(), (torch.randn(2, 3, 2, 8),), dynamic_shapes=shapes)
+    x = torch.randn(2, 16, 2, 8)
+    torch.testing.assert_close(program.module()(x), attend(x))
+
+
+def key_range(first):
+    return lambda b, h, i, j: (j >= first) & (j < first + 2)
+
+
+def key_ranges(count):
+    """Four operations each."""
+    return or_masks(*(key_range(3 * n) for n in range(count)))
+
+
+def test_a_function_just_under_the_limit(backend):
+    def in_ranges(q, k, v, **_):
+        return layouts.dense(q, k, v, mask_mod=key_ranges(1023))
+
+    verify(backend, *backend.qkv(1, 9, 70, 1), in_ranges, attn_mask=torch.arange(70, device=backend.device) % 3 < 2)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_function_past_the_limit_is_refused(nested, compiled):
+    mask_mod = functools.reduce(or_masks, map(key_range, range(5000))) if nested else key_ranges(1025)
+    torch.compiler.reset()
+    function = torch.compile(attend, backend="eager") if compiled else attend
+    with pytest.raises(RuntimeError if compiled else ValueError, match=r"mask_mod .* more .* look them up in a tensor"):
+        function(torch.randn(1, 9, 2, 8), mask_mod=mask_mod)
+
+
+@pytest.mark.parametrize("use", ["kept", "kept > j", "abs(kept) > j", "TABLE[kept, 0] > 0", "row[0] > 0", "j < row[j]"])
+def test_a_value_from_another_trace_is_refused(use):
+    earlier = {"TABLE": TABLE}
+
+    def keeping(b, h, i, j):
+        earlier.update(kept=i - j, row=TABLE[h])
+        return j <= i
+
+    def using(b, h, i, j):
+        return (i + j > 0) & eval(use, {**earlier, "j": j})
+
+    x = torch.randn(1, 4, 2, 8)
+    attend(x, mask_mod=keeping)
+    with pytest.raises(ValueError, match="another trace"):
+        attend(x, mask_mod=using)
+    with pytest.raises(ValueError, match="another trace"):
+        attend(x, score_mod=lambda s, *indices: s + keeping(*indices), mask_mod=using)
+
+
+def test_a_value_from_another_trace_in_the_same_graph_is_refused():
+    def twice(x):
+        kept = []
+        attend(x, mask_mod=lambda b, h, i, j: kept.append(i - j) or j <= i)
+        return attend(x, mask_mod=lambda b, h, i, j: i + j > abs(kept[0]))
+
+    torch.compiler.reset()
+    with pytest.raises((ValueError, torch._dynamo.exc.Unsupported), match="another trace"):
+        torch.compile(twice, backend="eager")(torch.randn(1, 4, 2, 8))
+
+
+def test_a_helper_that_remembers_its_arguments_never_meets_them_again():
+    @functools.cache
+    def distance(i, j):
+        return i - j
+
+    x = torch.randn(1, 9, 2, 8)
+    torch.testing.assert_close(attend(x, mask_mod=lambda b, h, i, j: distance(i, j) >= 0), attend(x, causal=True))
+    banded = attend(x, mask_mod=lambda b, h, i, j: (j <= i) & (distance(i, j) <= 2))
+    torch.testing.assert_close(banded, attend(x, window_size=(2, 0)))
 
 
 class Biased(torch.nn.Module):

@@ -19,7 +19,10 @@ from flash_ck.mods.operations import OPERATIONS
 
 VERSION = "v1"
 MAX_TENSORS, MAX_AXES = 8, 4  # as in `Captured`, in params.h
+MAX_STEPS = 4096  # of each function, when it is traced
 LETTERS = "bilf"  # by Kind
+DTYPES = {"b": torch.bool, "i": torch.int32, "l": torch.int64, "f": torch.float32}
+LETTERS_BY_DTYPE = {dtype: letter for letter, dtype in DTYPES.items()}
 ARGUMENTS = (
     Node("argument", Kind.FLOAT, detail="score"),
     *(Node("argument", Kind.INT32, detail=name) for name in ("batch", "head", "query", "key")),

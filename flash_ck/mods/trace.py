@@ -6,8 +6,6 @@ torch.compile inlines the same code and guards what the function reads: its grap
 
 import functools
 import numbers
-import operator
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,16 +14,26 @@ from torch import Tensor
 from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
-from flash_ck.mods import program
+from flash_ck.mods import dynamo, program
 from flash_ck.mods.expression import Kind, Node
 from flash_ck.mods.operations import IN_PLACE
+from flash_ck.mods.program import DTYPES
 
-_DTYPES = {"b": torch.bool, "i": torch.int32, "l": torch.int64, "f": torch.float32}
-_LETTERS = {dtype: letter for letter, dtype in _DTYPES.items()}
 _QUESTIONS = ("get", "len", "hash", "dim", "size", "numel", "is_floating_point")
 _CONVERSIONS = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
 _IN_ERRORS = {"load": "indexing", "score_mod": "its result", "mask_mod": "its result"}
+with _disable_current_modes():  # a tracer may be at work when this module is first needed
+    _BLANKS = {letter: torch.empty((), dtype=dtype, device="meta") for letter, dtype in DTYPES.items()}
+
+
+class ModTooLong(ValueError):
+    """A function that would take minutes to compile."""
+
+
+def _too_long(function: str, problem: str) -> ValueError:
+    return ModTooLong(f"{function} {problem}; work out its values ahead, and look them up in a tensor")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -51,33 +59,11 @@ def _name_of(function: Any) -> str:
     return name[2:-2] if name.startswith("__") and name not in _CONVERSIONS else name.removeprefix("special_")
 
 
-# Some versions of torch.compile put `abs` or `torch.tensor` straight into the graph, past any mode. These two functions
-# read such a step back from there.
-_missed = threading.local()
-
-
-def _find_missed_step(context: Any) -> None:
-    node = inner = context.get_local("x").as_proxy().node
-    while inner.target is operator.abs:
-        inner = inner.args[0]
-    dtype = node.meta["example_value"].dtype
-    _missed.step = ""
-    if inner is not node and inner.target is torch.full and inner.kwargs.get("device") == "meta":
-        _missed.step = f"abs {_LETTERS[dtype]}{inner.args[1]}"
-    elif node.target in (torch.tensor, torch._refs.tensor) and node.args and isinstance(node.args[0], int | float):
-        _missed.step = f"tensor {node.args[0]} dtype={dtype}"
-
-
-@torch.compiler.assume_constant_result
-def _missed_step() -> str:
-    return _missed.step
-
-
 def _new_stand_in(word: str) -> Tensor:
-    return torch.full((), int(word[1:]), dtype=_DTYPES[word[0]], device="meta")
-
-
-_reused_stand_in = functools.lru_cache(maxsize=4096)(_new_stand_in)
+    """Never one that was used before: a function that kept that one would pass it off as a value of this trace."""
+    if torch.compiler.is_compiling():
+        return torch.full((), int(word[1:]), dtype=DTYPES[word[0]], device="meta")
+    return Tensor._make_subclass(Tensor, _BLANKS[word[0]])  # the quickest way to a new tensor
 
 
 def _is_meta(x: Any) -> bool:
@@ -91,7 +77,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.device, self.has_data = device, not _is_meta(device)
         self.function = ""  # which of the two is running
-        self.steps = [program.VERSION]
+        self.steps, self.most_steps = [program.VERSION], 0
         self.captured: list[Tensor] = []
         # A stand-in is a value, by its word, or a captured tensor with some of its indices, as in `table[h]`.
         self.values: dict[Tensor, str] = {}
@@ -121,7 +107,10 @@ class _Recorder(TorchFunctionMode):
         if args[0] not in self.values:
             raise self.refusal(name, "it would change a captured tensor")
         del self.values[args[0]]  # `x += y` rebinds x; any other name for the old value is refused from here on
-        return self.stand_in(self.step("type_as", [self.step(IN_PLACE[name], words), words[0]]))
+        old, new = words[0], self.step(IN_PLACE[name], words)
+        if new[0] != old[0] and (old[0] == "b" or new[0] == "f"):
+            raise self.refusal(name, f"its result is {DTYPES[new[0]]}, which cannot be stored in {DTYPES[old[0]]}")
+        return self.stand_in(new if new[0] == old[0] else self.step("type_as", [new, old]))
 
     def is_traced(self, x: Any) -> bool:
         if isinstance(x, Tensor):
@@ -135,7 +124,7 @@ class _Recorder(TorchFunctionMode):
         return False
 
     def stand_in(self, word: str) -> Tensor:
-        tensor = _new_stand_in(word) if torch.compiler.is_compiling() else _reused_stand_in(word)
+        tensor = _new_stand_in(word)
         self.values[tensor] = word
         return tensor
 
@@ -145,9 +134,11 @@ class _Recorder(TorchFunctionMode):
     def step(self, name: str, words: list[str]) -> str:
         step = " ".join([name, *words])
         outcome = _outcome(step)
-        if outcome not in _DTYPES:
+        if outcome not in DTYPES:
             raise self.refusal(name, outcome)
         self.steps.append(step)
+        if len(self.steps) > self.most_steps:
+            raise _too_long(self.function, f"has more than {program.MAX_STEPS} operations")
         return f"{outcome}{len(program.ARGUMENTS) + len(self.steps) - 2}"
 
     def word(self, name: str, x: Any) -> str:
@@ -158,10 +149,11 @@ class _Recorder(TorchFunctionMode):
             return str(x)
         if isinstance(x, (int, torch.SymInt)):
             if has_static_value(x):
-                return str(guard_scalar(x))
+                return str(int(guard_scalar(x)))
             # A length that varies under torch.compile must not bring a new kernel each time.
             length = torch.full((), x, dtype=torch.int64, device=self.device)  # type: ignore[arg-type]
-            return self.step("int", [self.load(length, [])])
+            loaded = self.load(length, [])
+            return self.step("int", [loaded]) if dynamo.fits_int32(x) else loaded
         if isinstance(x, (float, torch.SymFloat)):
             return str(float(guard_scalar(x)))
         if isinstance(x, str) and x.isalnum():
@@ -175,12 +167,10 @@ class _Recorder(TorchFunctionMode):
     def word_of_tensor(self, name: str, x: Tensor) -> str:
         if x.numel() != 1:
             raise self.refusal(name, f"a tensor of shape {tuple(x.shape)} must be indexed down to one element")
-        if torch.compiler.is_dynamo_compiling():
-            comptime(_find_missed_step)
-            if step := _missed_step():
-                return self.step(step, [])
+        if torch.compiler.is_dynamo_compiling() and (step := dynamo.missed_step(x)):
+            return self.step(step, [])
         if x not in self.rows and self.is_traced(x):
-            raise self.refusal(name, "it is given a value that was changed in place, or that was not traced")
+            raise self.refusal(name, "it is given a value from another trace, one changed in place, or one not traced")
         tensor, indices = self.rows.get(x, (x, []))
         return self.load(tensor, indices + ["0"] * x.dim())
 
@@ -188,7 +178,7 @@ class _Recorder(TorchFunctionMode):
         tensor, words = self.rows.get(indexed, (indexed, []))
         words = words + [self.word("load", index) for index in indices]
         if self.is_traced(tensor):
-            raise self.refusal("load", "the tensor must be made outside the function")
+            raise self.refusal("load", "the tensor must be made outside the function, and not come from another trace")
         if len(words) > tensor.dim():
             raise self.refusal("load", f"a tensor of shape {tuple(tensor.shape)} has no {len(words)} axes to index")
         if len(words) == tensor.dim():
@@ -217,8 +207,11 @@ class _Recorder(TorchFunctionMode):
     def run(self, name: str, function: Any, arguments: tuple[str, ...]) -> None:
         if not callable(function):
             raise TypeError(f"{name} must be a function, got {type(function).__name__}")
-        self.function = name
+        self.function, self.values, self.rows = name, {}, {}
+        self.most_steps = len(self.steps) + program.MAX_STEPS + 1  # the last names the result
         stand_ins = [self.stand_in(word) for word in arguments]
+        if torch.compiler.is_dynamo_compiling():
+            dynamo.start_trace(stand_ins[0])
         with self:
             result = function(*stand_ins)
         self.step(name, [self.word(name, result)])
@@ -228,6 +221,12 @@ class _EagerRecorder(_Recorder):
     """Out of the compiler's sight, even when a user's function calls a compiled one."""
 
     __torch_function__ = torch.compiler.disable(_Recorder.__torch_function__)
+
+    def run(self, name: str, function: Any, arguments: tuple[str, ...]) -> None:
+        try:
+            super().run(name, function, arguments)
+        except RecursionError:
+            raise _too_long(name, "nests more calls than Python allows") from None
 
 
 def _record(recorder: _Recorder, score_mod: Any, mask_mod: Any) -> tuple[str, list[Tensor]]:
@@ -241,6 +240,18 @@ def _record(recorder: _Recorder, score_mod: Any, mask_mod: Any) -> tuple[str, li
 _record_eagerly = torch.compiler.disable(_record)
 
 
+def _rehearse(context: Any) -> None:
+    """The compiler's tracer takes a minute to find that a function is too long, and an eager run a moment."""
+    for name in ("score_mod", "mask_mod"):
+        try:
+            function, device = (context.get_local(local).as_python_constant() for local in (name, "device"))
+            _record_eagerly(_EagerRecorder(device), **{"score_mod": None, "mask_mod": None, name: function})
+        except ModTooLong:
+            raise
+        except Exception:
+            continue  # it closes over the graph's values, or has a fault that the tracer is about to name
+
+
 def trace(
     score_mod: Callable[..., Any] | None, mask_mod: Callable[..., Any] | None, device: torch.device
 ) -> tuple[str, list[Tensor]]:
@@ -248,5 +259,6 @@ def trace(
     # All of a recording is compiled, or none of it: a compiled piece would be reused for look-alike stand-ins.
     if not torch.compiler.is_dynamo_compiling():
         return _record_eagerly(_EagerRecorder(device), score_mod, mask_mod)
-    with torch._dynamo.error_on_graph_break(True):
+    comptime(_rehearse)
+    with dynamo.unbroken():
         return _record(_Recorder(device), score_mod, mask_mod)
