@@ -5,9 +5,11 @@ from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 
 from flash_ck.backends.calls import SCALARS, Attention
+from flash_ck.ops import views
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -47,10 +49,14 @@ class Op:
         self.names = [*(field for field in kinds if field not in defaults), *defaults]  # in the schema's order
         self._defaults, self._own = defaults, tuple(arguments)
         self._order = [list(kinds).index(field) for field in self.names]
-        declared = (f"{kinds[x]} {x}" + (f"={defaults[x]!r}" if x in defaults else "") for x in self.names)
-        schema = f"({', '.join(declared)}) -> {returns}"
-        self.op = torch.library.custom_op(f"flash_ck::{name}", self._flat(real), mutates_args=mutates, schema=schema)
-        self.op.register_fake(self._flat(fake))
+        parameters = [f"{kinds[x]} {x}" + (f"={defaults[x]!r}" if x in defaults else "") for x in self.names]
+        schema, name = f"({', '.join(parameters)}) -> {returns}", f"flash_ck::{name}"
+        real, fake = self._flat(real), self._flat(fake)
+        self.op = torch.library.custom_op(name, real, mutates_args=mutates, schema=schema)
+        self.op.register_fake(fake)
+        if mutates:
+            rule = views.define_twin(name, parameters, returns, real, fake)
+            self.op.register_torch_dispatch(FunctionalTensorMode, rule)
 
     def __call__(self, call: Attention, *arguments: Any) -> Any:
         values = (*call, *arguments)
