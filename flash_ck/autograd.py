@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from flash_ck.backends.calls import SCALARS, Attention
-from flash_ck.ops import attention, library
+from flash_ck.ops import attention, library, seed
 from flash_ck.ops.combine import combine
 
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sink")
@@ -27,6 +27,8 @@ def attend(
     if library.is_observed(call):
         if type(q) in ROUTES:
             return ROUTES[type(q)](call, deterministic, with_random_bytes)
+        if call.dropout_p and not _will_have_gradients(call):
+            seed.note_no_backward_pass()
         if not torch.compiler.is_compiling() and library.is_transformed():
             results = _Transformed.apply(call, deterministic, with_random_bytes, q, k, v, bias, sink)
         else:
@@ -38,6 +40,11 @@ def attend(
         results = _apply_eager(call, deterministic, with_random_bytes, *inputs, bias, sink)
     out, lse, random_bytes = results
     return out, lse[0], random_bytes
+
+
+def _will_have_gradients(call: Attention) -> bool:
+    inputs = (getattr(call, name) for name in _DIFFERENTIABLE)
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 def _save(ctx: Any, call: Attention, deterministic: bool, results: tuple[Any, ...], packed: Any = None) -> None:

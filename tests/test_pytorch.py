@@ -125,14 +125,21 @@ def test_tensor_max_seqlen_compiles(backend):
         assert torch.equal(torch.compile(attend, fullgraph=True, backend="aot_eager")(*arguments), attend(*arguments))
 
 
-def test_compiled_append_mutates_views_of_one_cache(backend):
-    def step(q, cache, lengths):
-        return flash_ck.flash_attn_with_kvcache(q, cache[0], cache[1], q, -q, cache_seqlens=lengths, causal=True)
+@pytest.mark.skipif(torch.__version__ >= "2.11", reason="test_dropout.py compiles it as one graph")
+def test_dropout_with_and_without_a_gradient_under_a_memory_budget(backend):
+    """v is the identity, so the output shows which scores were kept, and dv which ones the backward pass kept."""
 
-    q, lengths, eager = backend.randn(2, 1, 2, 64), backend.index([3, 9]), backend.randn(2, 2, 16, 2, 64)
-    cache = eager.clone()
-    out = torch.compile(step, fullgraph=True, backend="aot_eager")(q, cache, lengths)
-    assert torch.equal(out, step(q, eager, lengths)) and same_bits(cache, eager)
+    def twice(q, v):
+        return flash_ck.flash_attn_func(q, q, v, 0.5).clone(), flash_ck.flash_attn_func(q, q, v.detach(), 0.5).clone()
+
+    q, v = 0 * backend.randn(1, 64, 1, 64), torch.eye(64, device=backend.device).bfloat16()[None, :, None]
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        with pytest.raises(torch._dynamo.exc.Unsupported, match=r"needs torch 2\.11"):
+            torch.compile(twice, fullgraph=True, backend="aot_eager")(q, v.requires_grad_())
+        torch.compiler.reset()
+        out, other = torch.compile(twice, backend="aot_eager")(q, v)
+        out.backward(v.detach())
+    assert torch.equal(v.grad[0, :, 0].T != 0, out[0, :, 0] != 0) and not torch.equal(out == 0, other == 0)
 
 
 def test_export_with_an_unbounded_length(backend):

@@ -5,6 +5,8 @@ import torch._functorch.config as partitioner
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+_IS_BEFORE_2_11 = torch.__version__ < "2.11"
+
 
 def _draw(beside: Tensor) -> Tensor:
     return torch.randint(2**62, (2,), dtype=torch.int64, device=beside.device)
@@ -16,10 +18,20 @@ _opaque_draw = torch.library.custom_op(
 _opaque_draw.register_fake(_draw)
 
 
-def draw_rng_state(q: Tensor) -> Tensor:
-    if torch.compiler.is_dynamo_compiling() and (
+def _may_be_recomputed() -> bool:
+    return torch.compiler.is_dynamo_compiling() and (
         partitioner.activation_memory_budget < 1 or partitioner.aggressive_recomputation
-    ):
+    )
+
+
+def note_no_backward_pass() -> None:
+    """Before 2.11, torch.compile crashes on a checkpointed draw that the graph's backward pass has no use for."""
+    if _IS_BEFORE_2_11 and _may_be_recomputed():
+        torch._dynamo.graph_break("under a memory budget, dropout in a call that needs no gradient needs torch 2.11")
+
+
+def draw_rng_state(q: Tensor) -> Tensor:
+    if _may_be_recomputed():
         # Told to save memory, torch.compile repeats the draw in the backward pass. It restores the generator first only
         # for an op that is inside a checkpoint, and that inductor has not replaced with its own generator. The
         # fresh `empty` keeps two draws in one graph from being merged as a common subexpression.

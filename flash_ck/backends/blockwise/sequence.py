@@ -57,7 +57,9 @@ class Span:
         slots = _shift(keys, self.first_key)
         if self.call.block_table is not None:
             tokens, page = positions(slots), tensor.shape[1]
-            return tensor[self.call.block_table[self.batch, tokens // page], tokens % page].transpose(1, 2)
+            stored = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # torch 2.8 cannot index fp8
+            rows = stored[self.call.block_table[self.batch, tokens // page], tokens % page]
+            return rows.view(tensor.dtype).transpose(1, 2)
         tensor = tensor[self.entries] if self.call.cu_seqlens_k is None else tensor[None]
         return tensor[:, slots].transpose(1, 2)
 
