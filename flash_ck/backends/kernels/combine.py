@@ -34,9 +34,7 @@ def plan_combine(
     arguments.pointer("remainder_partial", remainder_partial)
     arguments.pointer("lse_remainder", planner.buffer(remainder))
     threads = entries * tokens * heads * -(-out.size(-1) // helpers.COMBINE_CELL) * helpers.combine_split_lanes(splits)
-    planner.launch(
-        helpers.combine(dtype_name(out.dtype), out.size(-1)), arguments, -(-threads // helpers.THREADS)
-    )
+    planner.launch(helpers.combine(dtype_name(out.dtype), out.size(-1)), arguments, -(-threads // helpers.THREADS))
 
 
 def plan_given_combine(planner: Planner, partials: list[Tensor], out: Tensor, lse: Tensor) -> None:
