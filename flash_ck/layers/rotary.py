@@ -1,7 +1,12 @@
 """Rotary embeddings, as in `flash_attn.layers.rotary`. They are PyTorch operations, which torch.compile fuses."""
 
+import contextlib
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+
+from flash_ck.layers._in_place import edit
 
 __all__ = [
     "RotaryEmbedding",
@@ -66,6 +71,7 @@ def apply_rotary_emb(
         x: (batch, seqlen, heads, head_dim); with `cu_seqlens`, (tokens, heads, head_dim).
         cos, sin: (positions, rotary_dim / 2).
         interleaved: Whether channels pair as (2n, 2n + 1), or as (n, n + rotary_dim / 2).
+        inplace: Writes to x's memory. Go on with the result: a leaf or an output of `split` keeps its old gradient.
         seqlen_offsets: An int or (batch,): the position of each sequence's first token. Positions that come from a
             tensor are not checked, and a token outside the tables is left as it is.
         max_seqlen: Not needed.
@@ -92,8 +98,7 @@ def apply_rotary_emb(
     wide = torch.promote_types(x.dtype, torch.float32)
     rotated = _rotated(x[..., :width].to(wide), cos.to(wide), sin.to(wide), interleaved).to(x.dtype)
     if inplace:
-        x[..., :width] = rotated
-        return x
+        return edit(x, lambda target: target[..., :width].copy_(rotated))
     return rotated if width == x.shape[-1] else torch.cat((rotated, x[..., width:]), dim=-1)
 
 
@@ -116,18 +121,20 @@ def apply_rotary_emb_qkv_(
         if num_heads_q is None or not 0 < num_heads_q < qkv.shape[2] or (qkv.shape[2] - num_heads_q) % 2:
             raise ValueError(f"num_heads_q must leave an even number of qkv's {qkv.shape[2]} heads, got {num_heads_q}")
         parts = (slice(num_heads_q), slice(num_heads_q, (qkv.shape[2] + num_heads_q) // 2))
-    cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    apply_rotary_emb(qkv[:, :, parts[0]], cos, sin, interleaved, True, seqlen_offsets)
-    apply_rotary_emb(qkv[:, :, parts[1]], cos_k, sin_k, interleaved, True, seqlen_offsets)
-    return qkv
+    for_k = (cos if cos_k is None else cos_k, sin if sin_k is None else sin_k)
+
+    def rotate(target: Tensor) -> None:
+        apply_rotary_emb(target[:, :, parts[0]], cos, sin, interleaved, True, seqlen_offsets)
+        apply_rotary_emb(target[:, :, parts[1]], *for_k, interleaved, True, seqlen_offsets)
+
+    return edit(qkv, rotate)
 
 
 def apply_rotary_emb_kv_(
     kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
 ) -> Tensor:
     """Rotates k in place. kv is (batch, seqlen, 2, heads, head_dim)."""
-    apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, True, seqlen_offsets)
-    return kv
+    return edit(kv, lambda target: apply_rotary_emb(target[:, :, 0], cos, sin, interleaved, True, seqlen_offsets))
 
 
 class RotaryEmbedding(torch.nn.Module):
@@ -137,6 +144,7 @@ class RotaryEmbedding(torch.nn.Module):
     """
 
     inv_freq: Tensor
+    scale: Tensor | None
 
     def __init__(
         self,
@@ -162,25 +170,57 @@ class RotaryEmbedding(torch.nn.Module):
     def _decay(self, device: torch.device | str | None) -> Tensor:
         return (self._fractions(device) + 0.4) / 1.4
 
-    def _update_cos_sin_cache(
-        self, seqlen: int, device: torch.device | None = None, dtype: torch.dtype | None = None
-    ) -> None:
-        cached = self._cos_cached
-        if 0 < seqlen <= self._seq_len_cached and (cached.device, cached.dtype) == (device, dtype):
-            return
-        self._seq_len_cached = seqlen
-        # In 16 bits, as `model.half()` leaves the buffer, distant positions would get the same angle.
-        frequencies = (
-            self.inv_freq.to(device) if self.inv_freq.dtype == torch.float32 else self._compute_inv_freq(device)
-        )
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RotaryEmbedding":
+        """The buffers follow the module to a device, but neither `to_empty` nor a cast may touch their values."""
+        before = {"inv_freq": self.inv_freq, "scale": self.scale}
+        super()._apply(fn, recurse)
+        for name, values in before.items():
+            if values is not None and values.dtype == torch.float32:
+                device = getattr(self, name).device
+                self._buffers[name] = self._initial(name, device) if values.is_meta else values.to(device)
+        return self
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Loaders such as `from_pretrained` replace a buffer on the meta device with memory that they do not fill."""
+        replaced = self._buffers.get(name)
+        if name in ("inv_freq", "scale") and replaced is not None and replaced.is_meta and tensor is not None:
+            tensor = self._initial(name, tensor.device)
+        super().register_buffer(name, tensor, persistent)
+
+    def _initial(self, buffer: str, device: torch.device) -> Tensor:
+        return self._compute_inv_freq(device) if buffer == "inv_freq" else self._decay(device)
+
+    def _tables(self, seqlen: int, device: torch.device | None, dtype: torch.dtype | None) -> list[Tensor]:
+        """cos and sin for q, and then for k."""
+        # In 16 bits, as FSDP may leave the buffer, distant positions would get the same angle.
+        is_usable = self.inv_freq.dtype == torch.float32 and not self.inv_freq.is_meta
+        frequencies = self.inv_freq.to(device) if is_usable else self._compute_inv_freq(device)
         positions = torch.arange(seqlen, dtype=torch.float32, device=device).unsqueeze(-1)
         angles = positions * frequencies
         cos, sin = angles.cos(), angles.sin()
-        if self.scale_base is not None:
-            scale = self._decay(device) ** ((positions - seqlen // 2) / self.scale_base)
-            self._cos_k_cached, self._sin_k_cached = (cos / scale).to(dtype), (sin / scale).to(dtype)
-            cos, sin = cos * scale, sin * scale
-        self._cos_cached, self._sin_cached = cos.to(dtype), sin.to(dtype)
+        if self.scale_base is None:
+            return [cos.to(dtype), sin.to(dtype)] * 2
+        scale = self._decay(device) ** ((positions - seqlen // 2) / self.scale_base)
+        return [table.to(dtype) for table in (cos * scale, sin * scale, cos / scale, sin / scale)]
+
+    def _has_tables(self, seqlen: int, device: torch.device | None, dtype: torch.dtype | None) -> bool:
+        cos = self._cos_cached
+        if not torch.compiler.is_compiling() and (type(cos) is not Tensor or cos.is_inference()):
+            return False  # a tracer's stand-in, or a table that autograd cannot save
+        return 0 < seqlen <= self._seq_len_cached == len(cos) and (cos.device, cos.dtype) == (device, dtype)
+
+    def _update_cos_sin_cache(
+        self, seqlen: int, device: torch.device | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        if self._has_tables(seqlen, device, dtype):
+            return
+        self._seq_len_cached = max(seqlen, self._seq_len_cached)
+        with (
+            contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            tables = self._tables(self._seq_len_cached, device, dtype)
+        self._cos_cached, self._sin_cached, self._cos_k_cached, self._sin_k_cached = tables
 
     def forward(
         self,
@@ -191,18 +231,25 @@ class RotaryEmbedding(torch.nn.Module):
         num_heads_q: int | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Rotates qkv, or q and kv, in place. With a tensor of offsets, `max_seqlen` says how far the tables go."""
-        if max_seqlen is None and not isinstance(seqlen_offset, Tensor):
-            max_seqlen = seqlen_offset + qkv.shape[1]
-        if max_seqlen is None and not self._seq_len_cached:
+        if max_seqlen is not None:
+            seqlen = max_seqlen
+        elif not isinstance(seqlen_offset, Tensor):
+            seqlen = seqlen_offset + qkv.shape[1]
+        elif not (seqlen := self._seq_len_cached):
             raise ValueError("max_seqlen must be given when seqlen_offset is a tensor, but it is None")
-        self._update_cos_sin_cache(self._seq_len_cached if max_seqlen is None else max_seqlen, qkv.device, qkv.dtype)
 
-        for_q = (self._cos_cached, self._sin_cached)
-        for_k = for_q if self.scale_base is None else (self._cos_k_cached, self._sin_k_cached)
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling() and for_q[0].is_inference():
-            self._seq_len_cached, length = 0, self._seq_len_cached  # autograd cannot save such tables
-            return self.forward(qkv, kv, seqlen_offset, length, num_heads_q)
+        # A graph makes tables of its own. Kept ones would carry its mode and its memory into later calls.
+        is_captured = qkv.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+        if torch.compiler.is_compiling() or (is_captured and not self._has_tables(seqlen, qkv.device, qkv.dtype)):
+            # Only XPos's centre and a given `max_seqlen` are remembered, since each new length compiles again.
+            if self.scale_base is not None or max_seqlen is not None:
+                seqlen = self._seq_len_cached = max(seqlen, self._seq_len_cached)
+            cos, sin, cos_k, sin_k = self._tables(seqlen, qkv.device, qkv.dtype)
+        else:
+            self._update_cos_sin_cache(seqlen, qkv.device, qkv.dtype)
+            cos, sin, cos_k, sin_k = self._cos_cached, self._sin_cached, self._cos_k_cached, self._sin_k_cached
+
         if kv is None:
-            return apply_rotary_emb_qkv_(qkv, *for_q, *for_k, self.interleaved, seqlen_offset, num_heads_q)
-        q = apply_rotary_emb(qkv, *for_q, self.interleaved, True, seqlen_offset)
-        return q, apply_rotary_emb_kv_(kv, *for_k, self.interleaved, seqlen_offset)
+            return apply_rotary_emb_qkv_(qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q)
+        q = apply_rotary_emb(qkv, cos, sin, self.interleaved, True, seqlen_offset)
+        return q, apply_rotary_emb_kv_(kv, cos_k, sin_k, self.interleaved, seqlen_offset)
