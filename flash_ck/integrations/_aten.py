@@ -1,15 +1,46 @@
 """Kernels for the aten ops behind PyTorch's flash backend. Their `is_causal` is bottom-right, as flash_attn's is."""
 
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from flash_ck.backends.calls import Attention
 from flash_ck.interface import passes
 
 # A compiled graph checks each result against the op's meta kernel, which lays the seed out differently on ROCm.
 _SEED_IN_TWO = torch.version.hip is not None
+# The backward op is not told of a debug mask, so an offset of this shape tells it whose dropout to repeat.
+_PYTORCHS_OFFSET = (1, 1)
+
+
+class _NotServed(ValueError):
+    """Raised before anything is written, or drawn from the generator."""
+
+
+@functools.cache
+def _has_kernels(device: torch.device) -> bool:
+    try:
+        from flash_ck.backends import kernels
+        from flash_ck.rtc import compilers
+
+        compilers.compiler_for(kernels.for_device(device).arch)
+    except (ImportError, RuntimeError, ValueError) as error:
+        warnings.warn(f"attention on {device} stays PyTorch's: {error}", stacklevel=1)
+        return False
+    return True
+
+
+def _call_of(q: Tensor, *arguments: Any, **keywords: Any) -> Attention:
+    if q.is_cuda and not _has_kernels(q.device):
+        raise _NotServed(f"flash_ck has no kernels for {q.device}")
+    try:
+        return passes.call_of(q, *arguments, **keywords)
+    except (TypeError, ValueError) as error:
+        raise _NotServed(str(error)) from None
 
 
 def _forward(
@@ -32,13 +63,11 @@ def _forward(
     block_table: Tensor | None = None,
     num_splits: int | None = None,
 ) -> tuple[Tensor, ...]:
-    if return_debug_mask:
-        raise ValueError("return_debug_mask must be False: flash_ck never stores the probabilities")
     options = (dropout_p, scale, is_causal, window_size_left, window_size_right, 0.0, alibi_slopes)
     lengths = None if cum_seq_q is None else (cum_seq_q, cum_seq_k, max_q, max_k)
-    call = passes.call_of(
-        q, k, v, options, lengths, block_table=block_table, seqused_k=seqused_k, num_splits=num_splits or 0
-    )
+    call = _call_of(q, k, v, options, lengths, block_table=block_table, seqused_k=seqused_k, num_splits=num_splits or 0)
+    if return_debug_mask:
+        raise _NotServed("return_debug_mask must be False: flash_ck never stores the probabilities")
     out, lse, _, state = passes.forward(call, out=torch.empty_like(q) if q.shape[-1] == v.shape[-1] else None)
     if _SEED_IN_TWO:
         return out, lse, state[0].clone(), state[1].clone(), q.new_empty(0)
@@ -46,7 +75,7 @@ def _forward(
 
 
 def _backward(
-    dout: Tensor,
+    dout: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -66,9 +95,10 @@ def _backward(
     window_size_right: int | None = None,
 ) -> tuple[Tensor, ...]:
     options = (dropout_p, scale, is_causal, window_size_left, window_size_right, 0.0, None)
-    call = passes.call_of(
-        q, k, v, options, None if q.dim() == 4 or cum_seq_q is None else (cum_seq_q, cum_seq_k, max_q, max_k)
-    )
+    lengths = None if q.dim() == 4 or cum_seq_q is None else (cum_seq_q, cum_seq_k, max_q, max_k)
+    call = _call_of(q, k, v, options, lengths)
+    if dout is None or lse.dim() != q.dim() - 1 or (dropout_p and offset.shape == _PYTORCHS_OFFSET):
+        raise _NotServed("the backward pass needs a gradient, and a forward pass that was flash_ck's")
     state = None
     if dropout_p:
         state = torch.stack((seed, offset)) if _SEED_IN_TWO else seed.view(torch.int64)
@@ -93,11 +123,12 @@ def _sdpa_forward(
 
 def _sdpa_backward(*arguments: Any, scale: float | None = None) -> tuple[Tensor, ...]:
     """Takes what `_backward` does, with the heads of the first five before their tokens."""
-    gradients = _backward(*(x.transpose(1, 2) for x in arguments[:5]), *arguments[5:], scale=scale)
+    tokens_first: list[Any] = [x if x is None else x.transpose(1, 2) for x in arguments[:5]]
+    gradients = _backward(*tokens_first, *arguments[5:], scale=scale)
     return tuple(gradient.transpose(1, 2) for gradient in gradients)
 
 
-_KERNELS = {
+_KERNELS: dict[str, Callable[..., Any]] = {
     "_flash_attention_forward": _forward,
     "_flash_attention_backward": _backward,
     "_scaled_dot_product_flash_attention": _sdpa_forward,
@@ -105,18 +136,39 @@ _KERNELS = {
 }
 
 
+def _or_pytorchs(ours: Callable[..., Any], pytorchs: Any) -> Callable[..., Any]:
+    """Both passes judge the same tensors and options, so they go to the same kernels."""
+
+    def kernel(keys: torch.DispatchKeySet, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return ours(*arguments, **keywords)
+        except _NotServed:
+            results = pytorchs.call_boxed(keys, *arguments, **keywords)
+        if ours in (_forward, _sdpa_forward) and results[-1] is not None and results[-1].numel():
+            return *results[:-2], results[-2].reshape(_PYTORCHS_OFFSET), results[-1]
+        return results
+
+    return kernel
+
+
 class Override:
-    """Stands in for PyTorch's flash kernels until it is removed."""
+    """Stands in for PyTorch's flash kernels, for the calls that flash_ck can serve, until it is removed."""
 
     def __init__(self, dispatch_key: str = "CUDA") -> None:
         self._library: torch.library.Library | None = torch.library.Library("aten", "IMPL", dispatch_key)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for name, kernel in _KERNELS.items():
-                self._library.impl(name, kernel)
-        # On Hopper, PyTorch tries cuDNN before its flash backend, and would never get here.
+                if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", dispatch_key):
+                    pytorchs = torch.library.get_kernel(f"aten::{name}", dispatch_key)
+                    self._library.impl(name, _or_pytorchs(kernel, pytorchs), with_keyset=True)
+                else:
+                    self._library.impl(name, kernel)
+        # On Hopper, PyTorch tries cuDNN before its flash backend, and would never get here. Without the math backend,
+        # though, some calls have only cuDNN.
         self._had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
-        torch.backends.cuda.enable_cudnn_sdp(False)
+        if torch.backends.cuda.math_sdp_enabled():
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def remove(self) -> None:
         self._library = None  # its registrations end with it

@@ -83,9 +83,10 @@ def _attend(call: Attention, deterministic: bool, with_random_bytes: bool) -> tu
             fields[name] = _local(name, x, mesh, plan)
 
     shard = [0, 0]  # this rank's, of the batch and of the heads
+    coordinate: Any = mesh.get_coordinate()  # torch 2.8 cannot compile `get_local_rank`
     for axis, divided in enumerate(plan):
         if divided is not None:
-            shard[divided] = shard[divided] * mesh.size(axis) + mesh.get_local_rank(axis)
+            shard[divided] = shard[divided] * mesh.size(axis) + coordinate[axis]
     first_entry, first_head = shard[_BATCH] * fields["q"].shape[0], shard[_HEADS] * fields["q"].shape[-2]
     if call.mods:
         fields["mods"] = _with_first_indices(call.mods, int(first_entry), int(first_head))
@@ -96,6 +97,7 @@ def _attend(call: Attention, deterministic: bool, with_random_bytes: bool) -> tu
     def distributed(name: str, x: Tensor) -> Tensor:
         return DTensor.from_local(x, mesh, _placements(name, x.dim(), plan))
 
-    out, lse, random_bytes = autograd.attend(call._replace(**fields), deterministic, with_random_bytes)
+    local: list[Any] = [fields.get(name, x) for name, x in zip(Attention._fields, call, strict=True)]
+    out, lse, random_bytes = autograd.attend(Attention(*local), deterministic, with_random_bytes)
     random_bytes = distributed("random_bytes", random_bytes) if with_random_bytes and random_bytes is not None else None
     return distributed("out", out), distributed("lse", lse), random_bytes

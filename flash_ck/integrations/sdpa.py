@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.attention import activate_flash_attention_impl, register_flash_attention_impl
+from torch.nn import attention
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from flash_ck import flash_attn_func
@@ -15,13 +15,18 @@ _NAME = "CK"
 
 def register() -> None:
     """Makes "CK" known to `torch.nn.attention.activate_flash_attention_impl`."""
-    register_flash_attention_impl(_NAME, register_fn=Override)
+    if not hasattr(attention, "restore_flash_attention_impl"):
+        raise RuntimeError(
+            f"replacing PyTorch's flash backend needs torch 2.11 or later, and this is {torch.__version__}; "
+            "call flash_ck.integrations.sdpa.scaled_dot_product_attention instead"
+        )
+    attention.register_flash_attention_impl(_NAME, register_fn=Override)
 
 
 def activate() -> None:
-    """Serves the GPU calls that PyTorch gives its flash backend, until `restore_flash_attention_impl()`."""
+    """Serves what it can of the GPU calls that PyTorch gives its flash backend, until that backend is restored."""
     register()
-    activate_flash_attention_impl(_NAME)
+    attention.activate_flash_attention_impl(_NAME)
 
 
 def _as_four_axes(x: Tensor, batch: tuple[int, ...], may_broadcast: bool = False) -> Tensor:
@@ -38,6 +43,17 @@ def _with_heads(x: Tensor, heads: int) -> Tensor:
     return x.expand(-1, heads, -1, -1) if x.shape[1] == 1 else x.repeat_interleave(heads // x.shape[1], dim=1)
 
 
+def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
+    """`out`, with its axes in memory in the order of the query's."""
+    if query.shape != out.shape:
+        query = query[..., :1].expand(out.shape)
+    like = torch.empty_like(query, dtype=out.dtype)
+    for size, wanted, found in zip(out.shape, like.stride(), out.stride(), strict=True):
+        if size > 1 and wanted != found:
+            return like.copy_(out)
+    return out
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -51,7 +67,7 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`, on (..., heads, seqlen, head_dim).
 
     `is_causal` is top-left, and combines with `attn_mask`. A bool mask is true where visible; a float mask is added to
-    the scores, and is differentiable.
+    the scores, and is differentiable. The output is laid out as `query` is.
     """
     inputs = {"query": query, "key": key, "value": value}
     for name, x in inputs.items():
@@ -84,4 +100,4 @@ def scaled_dot_product_attention(
 
     q, k, v = (x.transpose(1, 2) for x in (_with_heads(q, heads), k, v))
     out = flash_attn_func(q, k, v, dropout_p, scale, is_causal, diagonal=diagonal, bias=bias, attn_mask=attn_mask)
-    return out.transpose(1, 2).unflatten(0, batch)[(0,) * max(4 - axes, 0)]
+    return _laid_out_like(query, out.transpose(1, 2).unflatten(0, batch)[(0,) * max(4 - axes, 0)])

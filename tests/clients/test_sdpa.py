@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from torch.nn import attention
 from torch.nn.attention.bias import causal_lower_right
 
+from flash_ck.backends import kernels
 from flash_ck.integrations import _aten, sdpa
 from tests.support import layouts
 from tests.support.verify import verify
+
+needs_activation = pytest.mark.skipif(torch.__version__ < "2.11", reason="needs torch 2.11")
 
 CASES = {
     "plain": ((2, 4, 5), (2, 4, 7), None, {"scale": 0.3}),
@@ -42,6 +45,27 @@ def test_it_means_what_sdpa_does(queries, keys, mask, options, float_mask):
             out = function(*inputs, **options)
         results.append((out, torch.autograd.grad(out.square().sum(), [x for x in inputs if x.requires_grad])))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("value_dim", [8, 6])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (0, 1, 2), (0, 1, 3, 2, 4)], ids=str)
+def test_the_output_is_laid_out_as_the_query_is(order, value_dim):
+    shape = (2, 3, 4, 5, 8)[-len(order) :]
+    q = torch.empty_permuted(shape, order).normal_()
+    k, v = torch.randn(shape), torch.randn(*shape[:-1], value_dim)
+    found = sdpa.scaled_dot_product_attention(q, k, v).permute(order).view(-1)
+    torch.testing.assert_close(found, F.scaled_dot_product_attention(q, k, v).permute(order).flatten())
+
+
+def test_the_layout_holds_in_a_compiled_training_step():
+    def step(attend, q):
+        out = attend(q, q, q).view(2, -1)
+        return out, torch.autograd.grad(out.square().sum(), q)
+
+    compiled = torch.compile(sdpa.scaled_dot_product_attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length in (5, 7):
+        q = torch.randn(2, 3, length, 8, dtype=torch.float64, requires_grad=True)
+        torch.testing.assert_close(step(compiled, q), step(F.scaled_dot_product_attention, q))
 
 
 def test_a_causal_bias():
@@ -81,6 +105,92 @@ def test_the_aten_ops_train(backend, dropout_p):
     assert len(backend.calls) == 2
 
 
+@pytest.fixture
+def pytorchs_flash_ops(backend):
+    """On the CPU, where PyTorch has no kernels for them, plain attention stands in. Its dropout follows its seed."""
+
+    def plain(q, k, v, dropout_p, seed):
+        chances = torch.rand(*q.shape[:3], k.shape[2], generator=torch.Generator().manual_seed(seed))
+        return ((q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) * (chances >= dropout_p)) @ v
+
+    def forward(q, k, v, dropout_p=0.0, is_causal=False, return_debug_mask=False, *, scale=None):
+        state = torch.randint(2**31, (2,)).view(torch.uint64), torch.empty((), dtype=torch.uint64)
+        lse, debug_mask = q.new_zeros(q.shape[:3], dtype=torch.float32), q.new_zeros(int(return_debug_mask))
+        return plain(q, k, v, dropout_p, state[0][0].item()), lse, None, None, 0, 0, *state, debug_mask
+
+    def backward(dout, q, k, v, out, lse, ends_q, ends_k, max_q, max_k, dropout_p, is_causal, seed, offset, **_):
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+            return torch.autograd.functional.vjp(lambda *x: plain(*x, dropout_p, seed[0].item()), (q, k, v), dout)[1]
+
+    library = torch.library.Library("aten", "IMPL", "CPU")
+    if not backend.is_gpu:
+        library.impl("_scaled_dot_product_flash_attention", forward)
+        library.impl("_scaled_dot_product_flash_attention_backward", backward)
+    yield
+    library._destroy()
+
+
+@needs_activation
+@pytest.mark.parametrize("dropout_p", [0.0, 0.5])
+@pytest.mark.parametrize("beyond", ["head dim 512", "a debug mask"])
+def test_what_we_cannot_serve_stays_pytorchs(backend, pytorchs_flash_ops, beyond, dropout_p):
+    if backend.is_gpu and beyond == "head dim 512" and not torch.version.hip:
+        pytest.skip("PyTorch's flash kernels take this head dim only on ROCm")
+    if backend.is_gpu and beyond == "a debug mask" and not dropout_p:
+        pytest.skip("PyTorch's flash kernels may want dropout with a debug mask")
+    inputs = [backend.randn(1, 2, 16, 512 if beyond == "head dim 512" else 64).requires_grad_() for _ in range(3)]
+
+    def train():
+        torch.manual_seed(1)
+        out = torch.ops.aten._scaled_dot_product_flash_attention(*inputs, dropout_p, False, beyond == "a debug mask")[0]
+        # Without dropout, either library's backward pass can follow a debug mask.
+        return out, torch.autograd.grad(out.sum(), inputs) if dropout_p or beyond == "head dim 512" else None
+
+    expected, override = train(), _aten.Override("CUDA" if backend.is_gpu else "CPU")
+    try:
+        torch.testing.assert_close(train(), expected, atol=0, rtol=0)
+        assert not backend.calls
+        torch.ops.aten._scaled_dot_product_flash_attention(*(x[..., :64] for x in inputs))
+        assert len(backend.calls) == 1
+    finally:
+        override.remove()
+
+
+@pytest.mark.gpu
+@needs_activation
+def test_a_gpu_without_kernels_stays_pytorchs(backend, monkeypatch):
+    def no_kernels(device):
+        raise ValueError("flash_ck has no kernels for the target")
+
+    q = backend.randn(1, 2, 16, 64)
+    with attention.sdpa_kernel(attention.SDPBackend.FLASH_ATTENTION):
+        expected = F.scaled_dot_product_attention(q, q, q)
+    monkeypatch.setattr(kernels, "for_device", no_kernels)
+    monkeypatch.setattr(_aten, "_has_kernels", _aten._has_kernels.__wrapped__)
+    sdpa.activate()
+    try:
+        with pytest.warns(UserWarning, match="stays PyTorch's"):
+            assert torch.equal(F.scaled_dot_product_attention(q, q, q), expected)
+    finally:
+        attention.restore_flash_attention_impl()
+
+
+@needs_activation
+def test_cudnn_stays_on_where_it_may_be_the_only_backend():
+    with attention.sdpa_kernel([attention.SDPBackend.FLASH_ATTENTION, attention.SDPBackend.CUDNN_ATTENTION]):
+        sdpa.activate()
+        is_on = torch.backends.cuda.cudnn_sdp_enabled()
+        attention.restore_flash_attention_impl()
+    assert is_on
+
+
+def test_an_older_torch_is_told_what_to_call(monkeypatch):
+    monkeypatch.delattr(attention, "restore_flash_attention_impl", raising=False)
+    with pytest.raises(RuntimeError, match=r"needs torch 2\.11 or later"):
+        sdpa.activate()
+
+
+@needs_activation
 def test_activation_can_be_undone():
     sdpa.activate()
     assert attention.current_flash_attention_impl() == "CK" and not torch.backends.cuda.cudnn_sdp_enabled()
@@ -91,6 +201,7 @@ def test_activation_can_be_undone():
 
 
 @pytest.mark.gpu
+@needs_activation
 @pytest.mark.parametrize("compiled", [False, True])
 def test_one_line_moves_sdpa_over(backend, compiled):
     def stock(q, k, v):
