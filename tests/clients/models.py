@@ -19,6 +19,7 @@ CONFIGS = {
     ),
 }
 LENGTH = 12
+DOCUMENTS = [8, 4]
 
 
 def build(config, implementation, dtype=torch.float32, device="cpu", kind=transformers.AutoModelForCausalLM):
@@ -40,14 +41,17 @@ def inputs(kind, device="cpu"):
         "plain": {"input_ids": tokens},
         "left": {"input_ids": tokens, "attention_mask": left},
         "right": {"input_ids": tokens, "attention_mask": left.flip(1)},
-        "packed": {"input_ids": tokens[:1], "position_ids": torch.cat([torch.arange(8), torch.arange(4)])[None]},
+        "packed": {"input_ids": tokens[:1], "position_ids": torch.cat([*map(torch.arange, DOCUMENTS)])[None]},
     }[kind]
     return {name: x.to(device) for name, x in found.items()}
 
 
 def train_step(model, batch):
     """The logits of the real tokens, and the gradient of every weight."""
-    logits = model(**batch, use_cache=False).logits
+    if "position_ids" in batch and model.config._attn_implementation == "eager":  # it does not always part documents
+        logits = torch.cat([model(document).logits for document in batch["input_ids"].split(DOCUMENTS, 1)], 1)
+    else:
+        logits = model(**batch, use_cache=False).logits
     logits = logits[batch["attention_mask"].bool()] if "attention_mask" in batch else logits
     gradients = torch.autograd.grad(logits.float().square().mean(), list(model.parameters()))
     return logits.detach().float(), torch.cat([gradient.float().flatten() for gradient in gradients])
