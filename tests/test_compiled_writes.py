@@ -64,6 +64,19 @@ def test_append(backend, cut, compiler, dynamic, inference):
     assert in_place or compiler != "inductor"
 
 
+def append_to(q, k_cache, v_cache, lengths):
+    return flash_ck.flash_attn_with_kvcache(q, k_cache, v_cache, q, q, cache_seqlens=lengths)
+
+
+def test_inputs_that_interleave(backend):
+    q, lengths, shape = backend.randn(3, 1, 4, 64), backend.index([1, 0, 4]), (3, 2, 7, 4, 64)
+    with torch._inductor.config.patch(fx_graph_cache=True), torch._functorch.config.patch(enable_autograd_cache=True):
+        assert assert_as_eager(backend, append_to, lambda kv: [q, *kv.unbind(1), lengths], shape, dynamic=False)
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="cut it inside the compiled function"):
+        assert_as_eager(backend, append_to, lambda kv: [q, *kv.unbind(1), lengths], shape)
+
+
 def test_reads_of_a_cache_keep_their_places_among_its_appends(backend):
     """Inductor moves the reads to the end, and appends to copies."""
 

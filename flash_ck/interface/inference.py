@@ -157,6 +157,7 @@ def _infer(
 ) -> Any:
     """Calls an op out of autograd's sight; or its kernel, when nothing is watching."""
     if library.is_observed(call, tensors):
+        library.prepare_to_write(*written)
         with torch.no_grad():
             return op(call, *tensors, *flags)
     results = run(call, *tensors, *flags)

@@ -53,6 +53,7 @@ def forward(
         call = call._replace(rng_state=draw_rng_state(q))
     flags = (False, bool(with_random_bytes and call.dropout_p), False)
     if library.is_observed(call, (out,)):
+        library.prepare_to_write(out)
         with torch.no_grad():
             result, lse, random_bytes = attention.forward(call, *flags)
             out = result if out is None else out.copy_(result)
@@ -89,6 +90,7 @@ def backward(
     arguments = (out, lse, dout, None, bool(deterministic), False)
     with torch.no_grad():
         if library.is_observed(call, (out, lse, dout, *buffers)):
+            library.prepare_to_write(*into)
             *gradients, _, delta = attention.backward(call, *arguments)
         else:
             bounds.check(call)

@@ -88,6 +88,16 @@ def call_from(tensors: Sequence[Any], scalars: Sequence[Any]) -> Attention:
     return Attention._make(fields)
 
 
+def prepare_to_write(*written: Tensor | None) -> None:
+    """Comes before a write to a caller's tensors that something may be tracing."""
+    if torch.compiler.is_dynamo_compiling():
+        from flash_ck.ops.interleaved import pin_offsets  # it brings in torch's compiler
+
+        for tensor in written:
+            if tensor is not None:
+                pin_offsets(tensor)
+
+
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
