@@ -37,7 +37,7 @@ CACHES = {
     "indexed": (lambda kv: [kv], lambda kv: (kv[0], kv[1])),
     "unbound": (lambda kv: [kv], lambda kv: kv.unbind()),
     "sliced": (lambda kv: [kv[1]], lambda kv: kv[1:, 2:].chunk(2, -2)),
-    "bytes": (lambda kv: [kv.view(torch.uint8)], lambda kv: kv.view(torch.bfloat16).unbind()),
+    "retyped": (lambda kv: [kv.view(torch.int16)], lambda kv: [x.view(torch.bfloat16) for x in kv.unbind()]),
     "two inputs": (lambda kv: kv[:, :3].unbind(), lambda k, v: (k, v)),
     "two inputs with spare entries": (lambda kv: kv.unbind(), lambda k, v: (k, v)),
 }
@@ -46,9 +46,10 @@ CACHES = {
 @pytest.mark.parametrize(
     ("cut", "compiler", "dynamic", "inference"),
     [
-        *((cut, "inductor", True, cut in ("unbound", "bytes")) for cut in CACHES),
+        *((cut, "inductor", True, cut == "unbound") for cut in CACHES if cut != "retyped"),
         ("two inputs with spare entries", "inductor", False, True),
         ("indexed", "aot_eager", True, False),
+        ("retyped", "inductor", False, False),
         ("two inputs", "aot_eager", False, False),
     ],
 )
@@ -61,7 +62,7 @@ def test_append(backend, cut, compiler, dynamic, inference):
     new = [*backend.qkv(3, 1, 1, 4, 2 if cut == "sliced" else 4), backend.index([1, 0, 4])]
     with torch.inference_mode(inference):
         in_place = assert_as_eager(backend, step, lambda kv: [*new, *outside(kv)], (2, 5, 7, 4, 64), compiler, dynamic)
-    assert in_place or compiler != "inductor"
+    assert in_place or compiler != "inductor" or cut == "retyped"
 
 
 def append_to(q, k_cache, v_cache, lengths):

@@ -53,7 +53,7 @@ def _fake_view(base: Tensor, dtype: torch.dtype, shape: list[int], strides: list
 def _repair(written: Tensor, original: Tensor) -> None:
     """Where a graph still needs the old values, an op writes to a copy. Inductor makes that from the wrong offset."""
     if written.data_ptr() != original.data_ptr():
-        written.copy_(original)
+        written.view(original.dtype).copy_(original)  # torch 2.8 makes it in the dtype of the storage, too
 
 
 @torch.library.custom_op("flash_ck::claim", mutates_args=("written",))
@@ -69,14 +69,18 @@ def _is_whole(view: Tensor, base: Tensor) -> bool:
     return view is base and isinstance(offset := base.storage_offset(), int) and offset == 0
 
 
-def _part(bases: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
+def _are_inputs_in_one_storage(a: Any, b: Any) -> bool:
+    """A view of another dtype passes for a base, but it is cut again after each write, and so cannot be claimed."""
+    are_roots = a.is_base_tensor() and b.is_base_tensor()
+    return are_roots and a.from_functional().untyped_storage() is b.from_functional().untyped_storage()
+
+
+def _part(bases: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """Each base once: those that the twin declares that it writes to, and those that must be claimed."""
-    declared: list[Any] = []
-    claimed: list[Any] = []
+    declared: list[Tensor] = []
+    claimed: list[Tensor] = []
     for base in dict.fromkeys(bases):
-        storage = base.from_functional().untyped_storage()
-        shares = any(other.from_functional().untyped_storage() is storage for other in declared)
-        (claimed if shares else declared).append(base)
+        (claimed if any(_are_inputs_in_one_storage(base, other) for other in declared) else declared).append(base)
     return declared, claimed
 
 
