@@ -49,6 +49,16 @@ LAYERS = r"num_(hidden_)?layers|n_layers?"
 UNSET = r"head_dim|vocab_size|num_key_value_heads|n_(routed|shared)_experts|num_experts_per_tok"  # but needed
 DERIVED = r"_?out_(features|indices)|stage_names"
 MULTIMODAL_ROPE = r"_vl|4v|ocr|omni|qwen3_5|qwen4|cosmos|glm_image"
+# What no pattern can tell.
+SETTINGS = {
+    "chameleon": {"vocabulary_map": {"<image>": 100}, "vq_config": {"base_channels": 32, "channel_multiplier": [1]}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 1, "clip_qkv": 8.0}},
+    "esm": {"pad_token_id": 0, "mask_token_id": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mimo_v2_flash": {"num_attention_heads": 4},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
 MOST_WEIGHTS = 40_000_000
 HEADS_BY_PREFERENCE = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
 
@@ -96,7 +106,9 @@ def shrunk(settings, sizes, special_tokens):
 
 def tiny_config(model_class, sizes=COUNTS | WIDTHS, **settings):
     default = model_class.config_class()
-    return type(default).from_dict(shrunk(default.to_dict(), sizes, {}) | settings)
+    return type(default).from_dict(
+        shrunk(default.to_dict(), sizes, {}) | SETTINGS.get(default.model_type, {}) | settings
+    )
 
 
 def build(model_class, config, implementation):

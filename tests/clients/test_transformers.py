@@ -154,6 +154,13 @@ def test_documents_do_not_divide_the_states_of_an_encoder(with_lengths, states):
     assert_same(ours(**batch, **encoded).logits, torch.cat([eager(x, **encoded).logits for x in documents], 1))
 
 
+def test_documents_do_not_divide_an_image():
+    ours, eager = tiny_pair("clip_vision_model")
+    images, ends = torch.randn(2, 3, ours.config.image_size, ours.config.image_size), torch.tensor([0, 7, 12])
+    found = ours(images, cu_seq_lens_q=ends, cu_seq_lens_k=ends, max_length_q=7, max_length_k=7)
+    assert_same(found.last_hidden_state, eager(images).last_hidden_state)
+
+
 def test_a_forward_pass_reads_the_positions_once():
     ours, batch = tiny_pair("llama", num_hidden_layers=4)[0], flattened([7, 5])[1]
     with torch.profiler.profile() as profile:
