@@ -12,12 +12,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
-import torch
-
-import flash_ck
-from benchmarks import report
+from benchmarks import machine, report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.runner import Row, Runner
 from benchmarks.suites import DIRECTIONS, SUITES, Case
@@ -54,17 +50,8 @@ def _chosen(cases: Sequence[Case], options: argparse.Namespace) -> list[Case]:
     return [case for case in narrowed if options.cases.search(case.name) and case.contenders and case.directions]
 
 
-def _environment(device: torch.device) -> dict[str, Any]:
-    return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
-        "flash_ck": flash_ck.__version__,
-        "torch": torch.__version__,
-        "cudnn": torch.backends.cudnn.version(),
-    }
-
-
 def _run(suites: dict[str, list[Case]], runner: Runner, output: Path) -> int:
-    environment = _environment(runner.device)
+    environment = machine.environment(runner.device)
     results = {"version": _RESULTS_VERSION, **environment, **asdict(runner.effort), "tiny": runner.tiny, "suites": {}}
     output.parent.mkdir(parents=True, exist_ok=True)
     start = time.perf_counter()
@@ -108,9 +95,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             for case in cases:
                 print(f"{suite:<10}{case.name:<21}{','.join(case.directions):<9}{','.join(case.contenders)}")
         return 0
-    if not torch.cuda.is_available() and not options.tiny:
-        parser.error("torch finds no GPU; --tiny tries the benchmarks' code on the CPU")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = machine.device(parser, options.tiny)
     effort = timing.ONCE if options.tiny else timing.QUICK if options.quick else timing.THOROUGH
     return _run(suites, Runner(device, effort, options.tiny), options.output)
 

@@ -174,7 +174,6 @@ CONTENDERS = {
     "ragged": _ck_with(ragged=True),
     "fp8": _ck_with(fp8=True),
     "160k": _ck_with(batch=1, queries=160 << 10, keys=160 << 10),
-    "sdpa": Contender(_sdpa, heads_first=True),
     "cudnn": _sdpa_backend(SDPBackend.CUDNN_ATTENTION),
     "efficient": _sdpa_backend(SDPBackend.EFFICIENT_ATTENTION),
     "fa2": _sdpa_backend(SDPBackend.FLASH_ATTENTION),  # on ROCm, AOTriton's or CK's

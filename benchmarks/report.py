@@ -60,11 +60,9 @@ def format_row(row: Row, goals: Sequence[Goal]) -> str:
     first = next(iter(row.measured.values()))
 
     def figure(measured: Measurement) -> float:
-        if row.host:
-            return measured.seconds * 1e6
         return (measured.cache_bytes / 1e9 if measured.cache_bytes else measured.flops / 1e12) / measured.seconds
 
-    unit = "us" if row.host else "GB/s" if first.cache_bytes else "TFLOP/s"
+    unit = "GB/s" if first.cache_bytes else "TFLOP/s"
     figures = " ".join(f"{name} {figure(measured):.0f}" for name, measured in row.measured.items())
     memory = f", {first.peak_bytes / 2**20:.0f} MiB" if first.peak_bytes else ""
     ratios = {_comparison(goal, [row]): value for goal in goals if (value := ratio(goal, row))}

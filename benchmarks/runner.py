@@ -32,7 +32,6 @@ class Measurement:
 class Row:
     case: str
     direction: str
-    host: bool
     measured: dict[str, Measurement] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # peers, and why
     faults: dict[str, str] = field(default_factory=dict)  # failures of ours, and results that disagree
@@ -97,7 +96,7 @@ class Runner:
             return self._run(case, direction)
 
     def _run(self, case: Case, direction: str) -> Row:
-        row, on_gpu = Row(case.name, direction, case.host), self.device.type == "cuda"
+        row, on_gpu = Row(case.name, direction), self.device.type == "cuda"
         works = {name: self._workload(case, CONTENDERS[name]) for name in case.contenders}
         inputs = {
             work: [random_inputs(work, self.device) for _ in range(1 if self.tiny else work.copies())]
@@ -115,8 +114,7 @@ class Runner:
                 result = [result.transpose(1, 2) if contender.heads_first else result]
             if on_gpu:
                 peaks[name] = timing.peak_bytes(lambda: prepare(inputs[work][0])())
-            replayed = on_gpu and not case.host
-            timers[name] = timing.GraphTimer(calls) if replayed else timing.host_timer(calls, contender.context)
+            timers[name] = timing.GraphTimer(calls) if on_gpu else timing.host_timer(calls, contender.context)
             results[name] = result
 
         for name, work in works.items():

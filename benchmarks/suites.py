@@ -15,7 +15,6 @@ class Case:
     workload: Workload
     contenders: Sequence[str]
     directions: Sequence[str] = DIRECTIONS
-    host: bool = False  # time the host's share of an eager call, not the GPU's
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,6 @@ _FEATURES = Suite(
         Case("d96", replace(_CAUSAL, head_dim=96, value_dim=96), ["ck", "cudnn", "fa2", "fa4"]),
         Case("d192-128", replace(_CAUSAL, head_dim=192), ["ck", "cudnn", "fa4"]),
         Case("deterministic", _CAUSAL, ["deterministic", "ck"], ["bwd"]),
-        Case("host", Workload(1, 128, 128, 8, 8, 64, 64, causal=True), ["ck", "sdpa"], host=True),
         # As many tokens in both, so that equal peaks mean equal memory a token.
         Case("flatness", _training(128, 16384, causal=True, batch=10, heads=4, kv_heads=4), ["160k", "ck"]),
     ],
@@ -145,7 +143,6 @@ _FEATURES = Suite(
         Goal("d192, dv 128", "d192", "ck", _BEST, fwd=0.95, bwd=0.9),
         Goal("all that FA2 has", "", "ck", ["fa2", "fa2_op"]),
         Goal("deterministic", "deterministic", "deterministic", ["ck"], bwd=0.7),
-        Goal("host time", "host", "ck", ["sdpa"], fwd=1.5, metric="time"),
         Goal("160k against 16k", "flatness", "160k", ["ck"]),
         Goal("160k against 16k", "flatness", "160k", ["ck"], metric="memory"),
     ],

@@ -9,6 +9,7 @@ import torch
 from benchmarks import report
 from benchmarks.__main__ import main
 from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.host.__main__ import main as host_main
 from benchmarks.runner import Measurement, Row
 from benchmarks.suites import SUITES, Goal
 from benchmarks.workloads import Workload
@@ -43,10 +44,21 @@ def test_a_failing_peer_is_skipped_and_a_wrong_result_is_a_fault(tmp_path, monke
     assert (status, list(row["skipped"]), list(row["faults"])) == (1, ["cudnn"], ["fa2"])
 
 
+@pytest.mark.parametrize(
+    "part, rows, figure", [("calls", 7, "ck us"), ("llama", 5, "ratio"), ("stalls", 2, "s in all")]
+)
+def test_every_part_of_the_host_benchmark_runs(part, rows, figure, tmp_path):
+    if part != "calls":
+        pytest.importorskip("transformers", minversion="5.17")
+    host_main([part, "--tiny", "--output", str(tmp_path / "host.json")])
+    found = json.loads((tmp_path / "host.json").read_text())["parts"][part]
+    assert [figures[figure] > 0 for figures in found.values()] == [True] * rows
+
+
 @pytest.mark.parametrize("suite", SUITES)
 def test_every_goal_can_be_measured(suite):
     measured = Measurement(1.0, 1.0, None, 1)
-    rows = [Row(case.name, "fwd", False, dict.fromkeys(case.contenders, measured)) for case in SUITES[suite].cases]
+    rows = [Row(case.name, "fwd", dict.fromkeys(case.contenders, measured)) for case in SUITES[suite].cases]
     assert all(report.outcomes([goal], rows) for goal in SUITES[suite].goals)
 
 
@@ -65,7 +77,7 @@ def test_varlen_lengths_fill_the_batch():
 
 def test_goals_take_the_best_baseline_case_by_case():
     def row(**seconds):
-        return Row("case", "fwd", False, {name: Measurement(took, 1.0, None, None) for name, took in seconds.items()})
+        return Row("case", "fwd", {name: Measurement(took, 1.0, None, None) for name, took in seconds.items()})
 
     rows = [row(ck=1, a=8, b=9), row(ck=4, a=3, b=2)]
     goal = Goal("", "", "ck", ["a", "b", "absent"], fwd=1.0)

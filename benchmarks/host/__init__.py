@@ -1,0 +1,1 @@
+"""What the host costs: an eager call, a whole model, and waiting for the compiler."""
