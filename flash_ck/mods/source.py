@@ -95,7 +95,7 @@ def _function(declaration: str, results: list[Node], returned: str) -> list[str]
             expression = _expression(node, [names[x] for x in node.operands], node in inexact)
             body.append(f"const {_TYPES[node.kind]} {names[node]} = {expression};")
     body.append(f"return {returned.format(*(names[result] for result in results))};")
-    qualifiers = "DEVICE" if len(body) <= _MAX_INLINED_LINES else "DEVICE_VARIABLE __attribute__((noinline))"
+    qualifiers = "DEVICE" if len(body) <= _MAX_INLINED_LINES else "DEVICE_NO_INLINE"
     return [f"static {qualifiers} {declaration} {{", *(f"  {line}" for line in body), "}"]
 
 

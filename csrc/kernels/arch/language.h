@@ -7,6 +7,7 @@
 #if defined(__HIP__)
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define DEVICE_NO_INLINE __attribute__((device, noinline))
 #define DEVICE_VARIABLE __attribute__((device))
 
 template <class T, int kSize>
@@ -23,6 +24,7 @@ using Vector = T __attribute__((ext_vector_type(kSize)));
 #else
 
 #define DEVICE __device__ __forceinline__
+#define DEVICE_NO_INLINE __device__ __attribute__((noinline))
 #define DEVICE_VARIABLE __device__
 
 template <class T, int kSize>

@@ -75,8 +75,6 @@ inline float fast_log2(float x) { return __builtin_log2f(sim::flush(x)); }
 inline float fast_reciprocal(float x) { return sim::flush(1 / sim::flush(x)); }
 inline float fast_sqrt(float x) { return __builtin_sqrtf(sim::flush(x)); }
 inline float floor_of(float x) { return __builtin_floorf(x); }
-inline float fast_sin(float x) { return __builtin_sinf(x); }
-inline float fast_cos(float x) { return __builtin_cosf(x); }
 
 template <u32 kSelector>
 u32 permute_bytes(u32 low, u32 high) {

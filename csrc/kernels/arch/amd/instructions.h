@@ -60,8 +60,6 @@ DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE float fast_sqrt(float x) { return __builtin_amdgcn_sqrtf(x); }
 DEVICE float floor_of(float x) { return __builtin_floorf(x); }
-DEVICE float fast_sin(float x) { return __builtin_amdgcn_sinf(__builtin_amdgcn_fractf(x * (1 / kTurn))); }
-DEVICE float fast_cos(float x) { return __builtin_amdgcn_cosf(__builtin_amdgcn_fractf(x * (1 / kTurn))); }
 
 // Byte i of the result is the byte of {high, low} that hexadecimal digit i of the selector names.
 template <u32 kSelector>

@@ -43,10 +43,6 @@ DEVICE float fast_sqrt(float x) {
   return x;
 }
 DEVICE float floor_of(float x) { return floorf(x); }
-// The hardware's sine is accurate only within a turn of 0.
-DEVICE float within_a_turn(float x) { return fused(rintf(x * (1 / kTurn)), -kTurn, x); }
-DEVICE float fast_sin(float x) { return __sinf(within_a_turn(x)); }
-DEVICE float fast_cos(float x) { return __cosf(within_a_turn(x)); }
 DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;

@@ -6,6 +6,7 @@
 #define UNROLL
 #define NO_UNROLL
 #define DEVICE inline
+#define DEVICE_NO_INLINE __attribute__((noinline))
 #define DEVICE_VARIABLE
 
 template <class T, int kSize>
