@@ -8,10 +8,13 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import and_masks, or_masks
 
 import flash_ck
 from flash_ck.mods import device_source
+from flash_ck.mods.eager import EagerRecorder
+from flash_ck.mods.recorder import Recorder
 from flash_ck.mods.trace import trace
 from tests.support import layouts
 from tests.support.verify import verify
@@ -172,6 +175,30 @@ def test_whatever_a_function_reads_is_read_at_every_call(monkeypatch):
         check(function)
         table = torch.randn(9)
         check(function)
+
+
+def test_a_step_that_is_looked_up_is_the_one_that_would_be_written(monkeypatch):
+    tables = [torch.ones(9), torch.ones(9).int(), torch.ones(3, 9), torch.ones(0)]
+    mods = [formulas_as_a_mod([formula]) for formula in FORMULAS if "arange" not in formula]
+    # Python holds some of these numbers to be equal.
+    mods += [lambda s, b, h, i, j, x=x: i * x for x in (1, 1.0, True, 0.0, -0.0, math.nan, 2**40)]
+    mods += [lambda s, b, h, i, j, t=t: t[(-1, j)[-t.dim() :]] + tables[0][i] + tables[2][h][j] for t in tables]
+
+    def traces():
+        return [(text, [x.shape for x in captured]) for text, captured in (trace(mod, None, CPU) for mod in mods)]
+
+    first, again = traces(), traces()
+    monkeypatch.setattr(EagerRecorder, "__torch_function__", Recorder.__torch_function__)
+    assert first == again == traces()
+
+
+def test_another_tracer_never_sees_the_stand_ins():
+    def doubled(x):
+        trace(None, lambda b, h, i, j: j <= i, CPU)
+        return 2 * x
+
+    nodes = make_fx(doubled)(torch.ones(1)).graph.nodes
+    assert [node.op for node in nodes] == ["placeholder", "call_function", "output"]
 
 
 def test_only_the_function_decides_the_source():

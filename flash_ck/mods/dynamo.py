@@ -2,10 +2,12 @@
 
 import operator
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
@@ -14,6 +16,14 @@ from flash_ck.mods.program import LETTERS_BY_DTYPE
 _CAN_FORBID_BREAKS = hasattr(torch._dynamo, "error_on_graph_break")
 # A function that `comptime` runs sees the graph and its caller's variables, but can return nothing.
 _found = threading.local()
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, but by marks on the function: a wrapper would cost as much as the function does."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def _note_start(context: Any) -> None:

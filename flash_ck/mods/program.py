@@ -38,6 +38,11 @@ class Program(NamedTuple):
     loads: tuple[tuple[int, torch.dtype, int], ...]  # the place, dtype and number of axes of what is read
 
 
+def word_of_step(letter: str, place: int) -> str:
+    """How a step's value is written. The version has place 0."""
+    return f"{letter}{len(ARGUMENTS) + place - 1}"
+
+
 def _argument(word: str, value_of: Callable[[str], Node]) -> Any:
     if re.fullmatch(rf"[{LETTERS}]\d+", word):
         return value_of(word)

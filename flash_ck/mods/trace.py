@@ -1,243 +1,26 @@
-"""Runs a user's functions on stand-in tensors, and writes down what PyTorch is asked to do with them.
+"""Runs a user's functions on stand-in tensors, to learn their program.
 
 This happens at every eager call, for a few microseconds an operation, so nothing that a function reads can go stale.
 torch.compile inlines the same code and guards what the function reads: its graph holds just the finished text.
+
+`make_fx` cannot do this job. It takes hundreds of times as long, and torch.compile cannot inline it.
 """
 
-import functools
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo.comptime import comptime
-from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
-from flash_ck.mods import dynamo, program
-from flash_ck.mods.expression import Kind, Node
-from flash_ck.mods.operations import IN_PLACE
-from flash_ck.mods.program import DTYPES
-
-_QUESTIONS = ("get", "len", "hash", "dim", "size", "numel", "is_floating_point")
-_CONVERSIONS = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
-_IN_ERRORS = {"load": "indexing", "score_mod": "its result", "mask_mod": "its result"}
-with _disable_current_modes():  # a tracer may be at work when this module is first needed
-    _BLANKS = {letter: torch.empty((), dtype=dtype, device="meta") for letter, dtype in DTYPES.items()}
+from flash_ck.mods import dynamo
+from flash_ck.mods.eager import EagerRecorder
+from flash_ck.mods.recorder import ModTooLong, Recorder
 
 
-class ModTooLong(ValueError):
-    """A function that would take minutes to compile."""
-
-
-def _too_long(function: str, problem: str) -> ValueError:
-    return ModTooLong(f"{function} {problem}; work out its values ahead, and look them up in a tensor")
-
-
-@functools.lru_cache(maxsize=4096)
-def _cached_outcome(step: str) -> str:
-    try:
-        result = program.evaluate(step, lambda word: Node("argument", Kind(program.LETTERS.index(word[0]))))
-    except ValueError as error:
-        return str(error)
-    return program.LETTERS[result.kind]
-
-
-@torch.compiler.assume_constant_result
-def _outcome(step: str) -> str:
-    """The letter of the kind that a step gives, or why it is refused."""
-    return _cached_outcome(step)
-
-
-@torch.compiler.assume_constant_result
-def _name_of(function: Any) -> str:
-    name = function.__name__
-    if name == "where" and function is not torch.where:
-        return "where_method"
-    return name[2:-2] if name.startswith("__") and name not in _CONVERSIONS else name.removeprefix("special_")
-
-
-def _new_stand_in(word: str) -> Tensor:
-    """Never one that was used before: a function that kept that one would pass it off as a value of this trace."""
-    if torch.compiler.is_compiling():
-        return torch.full((), int(word[1:]), dtype=DTYPES[word[0]], device="meta")
-    return Tensor._make_subclass(Tensor, _BLANKS[word[0]])  # the quickest way to a new tensor
-
-
-def _is_meta(x: Any) -> bool:
-    return isinstance(x, torch.device) and x.type == "meta"
-
-
-class _Recorder(TorchFunctionMode):
-    """Stand-ins are meta tensors, so that one which got past the recorder is never mistaken for data."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.device, self.has_data = device, not _is_meta(device)
-        self.function = ""  # which of the two is running
-        self.steps, self.most_steps = [program.VERSION], 0
-        self.captured: list[Tensor] = []
-        # A stand-in is a value, by its word, or a captured tensor with some of its indices, as in `table[h]`.
-        self.values: dict[Tensor, str] = {}
-        self.rows: dict[Tensor, tuple[Tensor, list[str]]] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = _name_of(func), kwargs or {}
-        # A tensor made from a number would be a copy to the GPU at every call.
-        is_literal = name in ("tensor", "as_tensor") and len(args) > 0 and isinstance(args[0], (int, float))
-        if not (is_literal or self.is_traced(args) or (kwargs and self.is_traced(list(kwargs.values())))):
-            # `device=score.device` means the inputs' device.
-            args = [self.device if _is_meta(x) else x for x in args]
-            return func(*args, **{keyword: self.device if _is_meta(x) else x for keyword, x in kwargs.items()})
-        if name == "getitem":
-            return self.index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
-        if name in _QUESTIONS and not isinstance(answer := func(*args, **kwargs), Tensor):
-            return answer
-        if name in _CONVERSIONS:
-            needing = "Python's if, and, or, not, min, max, math and lists need a number now"
-            raise self.refusal(name, f"{needing}; use torch.where, &, |, ~, torch's functions and tensors")
-
-        words = [self.word(name, x) for x in args if not isinstance(x, torch.device)]
-        if kwargs:
-            words += [f"{keyword}={self.word(name, x)}" for keyword, x in kwargs.items() if keyword != "device"]
-        if name not in IN_PLACE:
-            return self.stand_in(self.step(name, words))
-        if args[0] not in self.values:
-            raise self.refusal(name, "it would change a captured tensor")
-        del self.values[args[0]]  # `x += y` rebinds x; any other name for the old value is refused from here on
-        old, new = words[0], self.step(IN_PLACE[name], words)
-        if new[0] != old[0] and (old[0] == "b" or new[0] == "f"):
-            raise self.refusal(name, f"its result is {DTYPES[new[0]]}, which cannot be stored in {DTYPES[old[0]]}")
-        return self.stand_in(new if new[0] == old[0] else self.step("type_as", [new, old]))
-
-    def is_traced(self, x: Any) -> bool:
-        if isinstance(x, Tensor):
-            return x in self.values or x in self.rows or (self.has_data and x.is_meta)
-        if isinstance(x, slice):
-            x = (x.start, x.stop, x.step)
-        if isinstance(x, (tuple, list)):
-            for item in x:
-                if self.is_traced(item):
-                    return True
-        return False
-
-    def stand_in(self, word: str) -> Tensor:
-        tensor = _new_stand_in(word)
-        self.values[tensor] = word
-        return tensor
-
-    def refusal(self, name: str, reason: str) -> ValueError:
-        return ValueError(f"{self.function} cannot use {_IN_ERRORS.get(name, name)}: {reason}")
-
-    def step(self, name: str, words: list[str]) -> str:
-        step = " ".join([name, *words])
-        outcome = _outcome(step)
-        if outcome not in DTYPES:
-            raise self.refusal(name, outcome)
-        self.steps.append(step)
-        if len(self.steps) > self.most_steps:
-            raise _too_long(self.function, f"has more than {program.MAX_STEPS} operations")
-        return f"{outcome}{len(program.ARGUMENTS) + len(self.steps) - 2}"
-
-    def word(self, name: str, x: Any) -> str:
-        """How an argument of the operation `name` is written."""
-        if isinstance(x, Tensor):
-            return self.values[x] if x in self.values else self.word_of_tensor(name, x)
-        if x is None or isinstance(x, (bool, torch.dtype)):
-            return str(x)
-        if isinstance(x, (int, torch.SymInt)):
-            if has_static_value(x):
-                return str(int(guard_scalar(x)))
-            # A length that varies under torch.compile must not bring a new kernel each time.
-            length = torch.full((), x, dtype=torch.int64, device=self.device)  # type: ignore[arg-type]
-            loaded = self.load(length, [])
-            return self.step("int", [loaded]) if dynamo.fits_int32(x) else loaded
-        if isinstance(x, (float, torch.SymFloat)):
-            return str(float(guard_scalar(x)))
-        if isinstance(x, str) and x.isalnum():
-            return f"'{x}'"
-        if isinstance(x, (tuple, list)) and len(x) == 0:
-            return "()"
-        if isinstance(x, numbers.Real):
-            return str(int(x) if isinstance(x, numbers.Integral) else float(x))
-        raise self.refusal(name, f"it is not supported with a {type(x).__name__}")
-
-    def word_of_tensor(self, name: str, x: Tensor) -> str:
-        if x.numel() != 1:
-            raise self.refusal(name, f"a tensor of shape {tuple(x.shape)} must be indexed down to one element")
-        if torch.compiler.is_dynamo_compiling() and (step := dynamo.missed_step(x)):
-            return self.step(step, [])
-        if x not in self.rows and self.is_traced(x):
-            raise self.refusal(name, "it is given a value from another trace, one changed in place, or one not traced")
-        tensor, indices = self.rows.get(x, (x, []))
-        return self.load(tensor, indices + ["0"] * x.dim())
-
-    def index(self, indexed: Tensor, indices: tuple[Any, ...]) -> Tensor:
-        tensor, words = self.rows.get(indexed, (indexed, []))
-        words = words + [self.word("load", index) for index in indices]
-        if self.is_traced(tensor):
-            raise self.refusal("load", "the tensor must be made outside the function, and not come from another trace")
-        if len(words) > tensor.dim():
-            raise self.refusal("load", f"a tensor of shape {tuple(tensor.shape)} has no {len(words)} axes to index")
-        if len(words) == tensor.dim():
-            return self.stand_in(self.load(tensor, words))
-        row = torch.empty(tensor.shape[len(words) :], dtype=tensor.dtype, device="meta")
-        self.rows[row] = (tensor, words)
-        return row
-
-    def load(self, tensor: Tensor, indices: list[str]) -> str:
-        slots = [slot for slot, other in enumerate(self.captured) if other is tensor]
-        return self.step("load", [str(slots[0] if slots else self.capture(tensor)), str(tensor.dtype), *indices])
-
-    def capture(self, tensor: Tensor) -> int:
-        if tensor.requires_grad and torch.is_grad_enabled():
-            problem = "it needs a gradient, which only `bias` gets; detach it, or pass it as `bias`"
-        elif tensor.device != self.device:
-            problem = f"it is on {tensor.device}, and the other inputs are on {self.device}"
-        elif tensor.dim() > program.MAX_AXES or len(self.captured) == program.MAX_TENSORS:
-            problem = f"a call may capture {program.MAX_TENSORS} tensors of up to {program.MAX_AXES} axes"
-        else:
-            # Indices are clamped into a tensor, so it needs an element.
-            self.captured.append(tensor if tensor.numel() > 0 else tensor.new_zeros([1] * tensor.dim()))
-            return len(self.captured) - 1
-        raise ValueError(f"{self.function} cannot capture a tensor of shape {tuple(tensor.shape)}: {problem}")
-
-    def run(self, name: str, function: Any, arguments: tuple[str, ...]) -> None:
-        if not callable(function):
-            raise TypeError(f"{name} must be a function, got {type(function).__name__}")
-        self.function, self.values, self.rows = name, {}, {}
-        self.most_steps = len(self.steps) + program.MAX_STEPS + 1  # the last names the result
-        stand_ins = [self.stand_in(word) for word in arguments]
-        if torch.compiler.is_dynamo_compiling():
-            dynamo.start_trace(stand_ins[0])
-        with self:
-            result = function(*stand_ins)
-        self.step(name, [self.word(name, result)])
-
-
-class _EagerRecorder(_Recorder):
-    """Out of the compiler's sight, even when a user's function calls a compiled one."""
-
-    __torch_function__ = torch.compiler.disable(_Recorder.__torch_function__)
-
-    def run(self, name: str, function: Any, arguments: tuple[str, ...]) -> None:
-        try:
-            super().run(name, function, arguments)
-        except RecursionError:
-            raise _too_long(name, "nests more calls than Python allows") from None
-
-
-def _record(recorder: _Recorder, score_mod: Any, mask_mod: Any) -> tuple[str, list[Tensor]]:
-    if score_mod is not None:
-        recorder.run("score_mod", score_mod, ("f0", "i1", "i2", "i3", "i4"))
-    if mask_mod is not None:
-        recorder.run("mask_mod", mask_mod, ("i1", "i2", "i3", "i4"))
-    return ";".join(recorder.steps), recorder.captured
-
-
-_record_eagerly = torch.compiler.disable(_record)
+@dynamo.never_compiled
+def _record_eagerly(score_mod: Any, mask_mod: Any, device: torch.device) -> tuple[str, list[Tensor]]:
+    return EagerRecorder(device).record(score_mod, mask_mod)
 
 
 def _rehearse(context: Any) -> None:
@@ -245,7 +28,7 @@ def _rehearse(context: Any) -> None:
     for name in ("score_mod", "mask_mod"):
         try:
             function, device = (context.get_local(local).as_python_constant() for local in (name, "device"))
-            _record_eagerly(_EagerRecorder(device), **{"score_mod": None, "mask_mod": None, name: function})
+            _record_eagerly(**{"score_mod": None, "mask_mod": None, name: function}, device=device)
         except ModTooLong:
             raise
         except Exception:
@@ -258,7 +41,7 @@ def trace(
     """`Attention.mods` and `Attention.captured`."""
     # All of a recording is compiled, or none of it: a compiled piece would be reused for look-alike stand-ins.
     if not torch.compiler.is_dynamo_compiling():
-        return _record_eagerly(_EagerRecorder(device), score_mod, mask_mod)
+        return _record_eagerly(score_mod, mask_mod, device)
     comptime(_rehearse)
     with dynamo.unbroken():
-        return _record(_Recorder(device), score_mod, mask_mod)
+        return Recorder(device).record(score_mod, mask_mod)

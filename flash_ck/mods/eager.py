@@ -1,0 +1,79 @@
+"""The recorder of an eager call, where microseconds count. It looks the usual steps up, and leaves the rest, and every
+refusal, to the general recorder."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from flash_ck.mods import dynamo, program
+from flash_ck.mods.program import DTYPES
+from flash_ck.mods.recorder import Recorder, name_of, outcome_of, too_long
+
+_NUMBERS = (bool, int, float)
+_GETITEM = Tensor.__getitem__
+with _disable_current_modes():  # a tracer may be at work when this module is first needed
+    _BLANKS = {letter: torch.empty((), dtype=dtype, device="meta") for letter, dtype in DTYPES.items()}
+
+
+@functools.lru_cache(maxsize=4096)
+def _usual_step(place: int, function: Any, *arguments: Any) -> tuple[str, str] | None:
+    """The text and the value's word of the step at this place in a program, unless it is special or refused."""
+    step = " ".join(["load" if function is _GETITEM else name_of(function), *map(str, arguments)])
+    outcome = outcome_of(step)
+    return (step, program.word_of_step(outcome, place)) if outcome in DTYPES else None
+
+
+class EagerRecorder(Recorder):
+    key = id  # type: ignore[assignment]  # a tensor's hash is Python code
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.is_only_mode = not (torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
+
+    @dynamo.never_compiled  # a user's function may call a compiled one
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        place, usual = len(self.steps), None
+        if not kwargs and place < self.most_steps:
+            if func is _GETITEM:
+                table, indices = args
+                words = self.plain_words(indices if type(indices) is tuple else (indices,))
+                if words and not table.is_meta and table.dim() == len(words):
+                    usual = _usual_step(place, func, self.slot(table), table.dtype, *words)
+            elif words := self.plain_words(args):
+                usual = _usual_step(place, func, *words)
+        if usual is None:
+            return super().__torch_function__(func, types, args, kwargs)
+        step, word = usual
+        self.steps.append(step)
+        return self.stand_in(word)
+
+    def plain_words(self, operands: tuple[Any, ...]) -> list[str] | None:
+        """Their words, if one is a value of this trace, and the others are too or are Python's numbers."""
+        words, is_traced = [], False
+        for x in operands:
+            if word := self.values.get(id(x)):
+                is_traced = True
+            elif type(x) in _NUMBERS:
+                word = str(x)
+            else:
+                return None
+            words.append(word)
+        return words if is_traced else None
+
+    def stand_in(self, word: str) -> Tensor:
+        blank = _BLANKS[word[0]]
+        # The quickest ways to a new tensor. Another mode would see the first.
+        tensor = blank.data if self.is_only_mode else Tensor._make_subclass(Tensor, blank)
+        self.values[id(tensor)] = word
+        self.stand_ins.append(tensor)
+        return tensor
+
+    def call(self, function: Any, stand_ins: list[Tensor]) -> Any:
+        try:
+            with self:
+                return function(*stand_ins)
+        except RecursionError:
+            raise too_long(self.function, "nests more calls than Python allows") from None
