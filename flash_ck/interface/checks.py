@@ -60,7 +60,7 @@ def out(value: Any, q: Tensor, v: Tensor) -> None:
 def broadcasts(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
     sizes = value.shape
     fits = len(sizes) <= len(shape)
-    for size, full in zip(sizes[::-1], shape[::-1], strict=False):
+    for size, full in zip(sizes[::-1], shape[::-1]):  # noqa: B905 (torch 2.8 compiles any `strict` as True)
         fits = fits and (size == full or size == 1)
     if not fits:
         raise ValueError(f"{name} must broadcast to {shape}, got {tuple(sizes)}")

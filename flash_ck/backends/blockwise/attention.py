@@ -11,6 +11,9 @@ from flash_ck.backends.blockwise.sequence import KEY_TILE, QUERY_TILE, Span, pos
 from flash_ck.backends.calls import Attention, Gradients
 from flash_ck.mods import interpreter, program
 
+# Below this an LSE is exact enough, and a backward pass gives the same bits with its remainder as without.
+_COARSE_LSE = 256
+
 
 def _exp_relative(x: Tensor, reference: Tensor) -> Tensor:
     """exp(x - reference), and 0 where both are -inf."""
@@ -133,7 +136,10 @@ def _differentiate(span: Span, queries: slice, sums: Gradients) -> None:
         delta -= span.at_scores(sums.dlse, queries)
     span.at_scores(sums.delta, queries).copy_(delta)
     lse = span.at_scores(sums.lse, queries)[..., None]
-    gain = None if sums.lse_remainder is None else span.at_scores(sums.lse_remainder, queries)[..., None].neg().exp()
+    gain = None
+    if sums.lse_remainder is not None:
+        remainder = span.at_scores(sums.lse_remainder, queries)[..., None]
+        gain = remainder.neg().exp().where(lse.abs() > _COARSE_LSE, 1)
 
     q, dout = _operand(span, span.at_queries(call.q, queries), None, dtype), _fold(span, dout)
     dq = torch.zeros_like(q)
