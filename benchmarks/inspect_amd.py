@@ -21,8 +21,9 @@ import torch
 import flash_ck
 from benchmarks import disassembly
 from flash_ck.backends import kernels
-from flash_ck.rtc import Binary, Problem, Solution, compilers, simulator
-from flash_ck.rtc.targets import find_target
+from flash_ck.rtc import Binary, Problem, Solution
+from flash_ck.rtc.toolchain import compilers, simulator
+from flash_ck.rtc.toolchain.targets import find_target
 
 TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 _COLUMNS = ("regs", "KiB", "scratch", "waves", *disassembly.KINDS, "v/mfma", "banks")

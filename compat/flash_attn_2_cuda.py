@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from flash_ck import flash_attn_with_kvcache
-from flash_ck.interface import checks, passes
+from flash_ck import checks, flash_attn_with_kvcache
+from flash_ck.interface import passes
 
 __all__ = ["bwd", "fwd", "fwd_kvcache", "varlen_bwd", "varlen_fwd"]
 

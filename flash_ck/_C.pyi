@@ -1,69 +1,146 @@
-"""The binding: loads kernels and launches them, given addresses and a stream. It links neither torch nor a driver."""
+"""The binding: it works out how large a call's launches are, and makes them. It links neither torch nor a driver."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
 
 COUNTER_SLOTS: int
+HELPER_THREADS: int
+COMBINE_COLUMNS: int
+MAX_SPLITS: int
+MAX_TOKENS: int
+MAX_SEQUENCE_HEADS: int
 
-def layout(name: str) -> tuple[int, list[tuple[str, int, str]]]:
-    """A struct of params.h: its size, and each leaf's dotted name, offset and `struct` format, in order."""
+# Drivers
 
 class Kernel:
-    """A kernel that is ready to launch, with the record of which of its work counters are taken."""
+    """A kernel that is ready to launch."""
 
-def simulated_kernel(path: str | os.PathLike[str]) -> Kernel:
+    def launch(self, params: bytes, blocks: int, threads: int, stream: int, /) -> None: ...
+    def counter_slot(self, stream: int, /) -> int:
+        """One of its work counters that no launch on another stream uses, or -1."""
+
+def simulated_kernel(path: str | os.PathLike[str], /) -> Kernel:
     """The kernel in a shared object that exports `flash_ck_simulate`."""
 
 class Driver:
-    def load(self, code: bytes, name: str, device: int, shared_bytes: int, starts_early: bool = False) -> Kernel:
+    def load(self, code: bytes, name: str, device: int, shared_bytes: int, pdl: bool = False) -> Kernel:
         """Loads a code object for good. Every launch gets `shared_bytes` of dynamic shared memory.
 
-        A kernel that `starts_early` waits for the one before it by itself, as CUDA's dependent launches do.
+        With `pdl`, the kernel waits for the one before it by itself, and is a programmatic dependent launch.
         """
 
 class CudaDriver(Driver):
-    def __init__(self, path: str) -> None: ...
+    def __init__(self, path: str, /) -> None: ...
 
 class HipDriver(Driver):
-    def __init__(self, path: str) -> None: ...
-    def register_host(self, address: int, size: int) -> int:
+    def __init__(self, path: str, /) -> None: ...
+    def register_host(self, address: int, size: int, /) -> int:
         """Lets kernels reach a range of host memory, and returns its address on the device."""
-    def unregister_host(self, address: int) -> None: ...
+    def unregister_host(self, address: int, /) -> None: ...
     def synchronize(self) -> None: ...
-    def device_info(self, device: int) -> tuple[str, int]:
+    def device_info(self, device: int, /) -> tuple[str, int]:
         """The target with its features, such as "gfx942:sramecc+:xnack-", and the number of compute units."""
 
-class TensorMapSpec:
-    """A tiled view, innermost axis first, of the tensor at `addresses[index]`, to be encoded at `params_offset`."""
+# Arithmetic: see csrc/binding/plan/
 
+def layout(name: str, /) -> tuple[bytes, list[tuple[str, int, str]]]:
+    """A struct of params.h: its defaults, and each leaf's dotted name, offset and `struct` format, in order."""
+
+def query_class(queries: int, /) -> int: ...
+def key_class(keys: int, /) -> int: ...
+def choose_splits(solution: Tiles, tiles: int, keys: int, units: int, ragged: bool, /) -> int: ...
+
+class Sizes:
+    def __init__(
+        self, batch: int, heads: int, kv_heads: int, queries: int, keys: int, packed_queries: bool, packed_keys: bool
+    ) -> None: ...
+    def query_slots(self, tile: int, /) -> int: ...
+    def key_slots(self, tile: int, /) -> int: ...
+
+class Tiles:
     def __init__(
         self,
-        params_offset: int,
-        index: int,
-        element_bytes: int,
-        sizes: Sequence[int],
-        byte_strides: Sequence[int],
-        box: Sequence[int],
-        swizzle_bytes: int,
+        queries: int,
+        keys: int,
+        packed_heads: int,
+        head_dim: int,
+        resident_blocks: int,
+        few_queries: bool,
+        persistent: bool,
+        folds_statistics: bool,
+        deterministic: bool,
+        **tensor_boxes: Sequence[int],
     ) -> None: ...
+    def query_tiles(self, sizes: Sizes, /) -> int: ...
+    def key_tiles(self, sizes: Sizes, /) -> int: ...
+    def backward_workspaces(self, sizes: Sizes, /) -> list[int]: ...
 
-class Launch:
-    """A plan that any thread may run any number of times.
+# Calls
 
-    Each run copies `params`; adds `addresses[index]` to the 8 bytes at `offset`, for each (offset, index) of
-    `pointers`; encodes the tensor maps; and writes at `counter_slot_offset` a work counter's index, or -1.
+def load_bytes(rows: Tensor, /) -> int:
+    """How much of a row one load can take: 16 at most, and 0 if the kernels cannot read it in place at all."""
+
+def is_column_major(values: Tensor, /) -> bool: ...
+
+class Gpu:
+    def __init__(self, units: int, wave_size: int, xcds: int, l2_bytes: int, max_grid_threads: int) -> None: ...
+
+class Catalogue(Protocol):
+    """What a launcher asks once for each kind of call. A kernel comes with the threads of its blocks."""
+
+    records: list[list[Any]]  # each of which receives every solution that is launched
+
+    def choose(self, call: Any, fields: dict[str, Any], batch_invariant: bool, /) -> tuple[Any, Tiles]:
+        """A solution. `fields` are those of its Problem that follow from lengths and layouts."""
+    def load(self, solution: Any, /) -> list[tuple[Kernel, int]]: ...
+    def append(self, call: Any, /) -> list[tuple[Kernel, int]]: ...
+    def combine(self, out: Tensor, /) -> list[tuple[Kernel, int]]: ...
+    def random_bytes(self) -> list[tuple[Kernel, int]]: ...
+
+class Launcher:
+    """The methods of `backends.protocol.Backend`, for any thread. Each tells whether it ran.
+
+    It does not if the call has to be made to conform, unless it is told to take the call `as_it_is`.
     """
 
     def __init__(
         self,
-        kernel: Kernel,
-        blocks: int,
-        threads: int,
-        params: bytes | bytearray,
-        pointers: Sequence[tuple[int, int]],
-        tensor_maps: Sequence[TensorMapSpec],
-        counter_slot_offset: int = -1,
-    ) -> None: ...
+        gpu: Gpu,
+        catalogue: Catalogue,
+        stream: Callable[[], int],
+        allocate: Callable[[int], Tensor],
+        address_of: Callable[[Tensor], int] | None = None,
+    ) -> None:
+        """`address_of` is for a device that has the tensors at other addresses than their own."""
+    def forward(
+        self,
+        call: Any,
+        out: Tensor,
+        lse: Tensor | None,
+        lse_remainder: Tensor | None,
+        random_bytes: Tensor | None,
+        as_it_is: bool,
+        /,
+    ) -> bool: ...
+    def backward(self, call: Any, gradients: Any, as_it_is: bool, sums_dbias: bool, /) -> bool: ...
+    def append(self, call: Any, rotated_q: Tensor | None, /) -> bool: ...
+    def combine(self, out_partial: Tensor, lse_partial: Tensor, out: Tensor, lse: Tensor, /) -> None: ...
+    def head_splits(self, call: Any, /) -> int:
+        """Above 1, the backward pass wants dk and dv with a first axis of so many fp32 partial results."""
 
-def launch(launches: Sequence[Launch], stream: int, addresses: Sequence[int]) -> None:
-    """Runs the launches in order, each on its kernel's device."""
+def forget_choices() -> None:
+    """Has every launcher ask its catalogue again."""
+
+def separate_workspaces(on: bool, /) -> bool:
+    """Gives each workspace an allocation of its own, where a sanitizer sees an overrun. Returns the setting before."""
+
+class Verdicts:
+    """The calls that requests of each kind have become. See csrc/binding/python/verdicts.h."""
+
+    def __init__(self, request_type: type, call_type: type, plain_tensor_types: tuple[type, ...], /) -> None: ...
+    def recall(self, request: Any, context: object, /) -> Any:
+        """The request's call, or None. `context` is whatever else the checks depend on, and is never freed."""
+    def remember(self, request: Any, context: object, call: Any, /) -> None: ...

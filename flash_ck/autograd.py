@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from flash_ck.backends.calls import SCALARS, Attention
+from flash_ck.call import SCALARS, Attention
 from flash_ck.ops import attention, library, seed
 from flash_ck.ops.combine import combine
 
@@ -19,27 +19,32 @@ _FORWARD_ONLY = ("block_table", "cache_batch_idx", "leftpad_k", "q_descale", "k_
 ROUTES: dict[type, Callable[[Attention, bool, bool], tuple[Tensor, Tensor, Tensor | None]]] = {}
 
 
-def attend(
-    call: Attention, deterministic: bool, with_random_bytes: bool, packed: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """out, the LSE and dropout's bytes, differentiably. `packed` is the qkv or kv that the call is cut from."""
-    q, k, v, bias, sink = call.q, call.k, call.v, call.bias, call.sink
-    if library.is_observed(call):
-        if type(q) in ROUTES:
-            return ROUTES[type(q)](call, deterministic, with_random_bytes)
-        if call.dropout_p and not _will_have_gradients(call):
-            seed.note_no_backward_pass()
-        if not torch.compiler.is_compiling() and library.is_transformed():
-            results = _Transformed.apply(call, deterministic, with_random_bytes, q, k, v, bias, sink)
-        else:
-            results = attention.forward(call, deterministic, with_random_bytes, True)
-    elif not (torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, bias, sink)):
-        return attention.run_forward(call, deterministic, with_random_bytes)
+def attend(call: Attention, deterministic: bool, with_random_bytes: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """out, the LSE and dropout's bytes, differentiably, through the dispatcher."""
+    if type(call.q) in ROUTES:
+        return ROUTES[type(call.q)](call, deterministic, with_random_bytes)
+    if call.dropout_p and not _will_have_gradients(call):
+        seed.note_no_backward_pass()
+    if not torch.compiler.is_compiling() and library.is_transformed():
+        inputs = (getattr(call, name) for name in _DIFFERENTIABLE)
+        out, lse, random_bytes = _Transformed.apply(call, deterministic, with_random_bytes, *inputs)
     else:
-        inputs = (q, k, v) if packed is None else (q if packed.shape[-3] == 2 else None, packed, None)
-        results = _apply_eager(call, deterministic, with_random_bytes, *inputs, bias, sink)
-    out, lse, random_bytes = results
+        out, lse, random_bytes = attention.forward(call, deterministic, with_random_bytes, True)
     return out, lse[0], random_bytes
+
+
+def attend_eagerly(
+    call: Attention, deterministic: bool, with_random_bytes: bool, with_lse: bool, packed: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The same for a call that nothing observes. `packed` is the qkv or kv that it is cut from."""
+    q, k, v, bias, sink = call.q, call.k, call.v, call.bias, call.sink
+    if not (torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, bias, sink)):
+        if with_lse:
+            return attention.run_forward(call, deterministic, with_random_bytes)
+        return attention.run_for_out(call), None, None
+    inputs = (q, k, v) if packed is None else (q if packed.shape[-3] == 2 else None, packed, None)
+    out, lse, random_bytes = _apply_eager(call, deterministic, with_random_bytes, *inputs, bias, sink)
+    return out, lse[0] if with_lse else None, random_bytes
 
 
 def _will_have_gradients(call: Attention) -> bool:

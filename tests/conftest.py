@@ -1,6 +1,7 @@
 """One suite for every backend: a test that takes the `backend` fixture runs once on each backend that is chosen."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -35,6 +36,7 @@ def pytest_configure(config):
         config.option.dist = "loadgroup"
     if hasattr(config, "workerinput"):
         config.option.loadgroup = True
+    os.environ["FLASH_CK_BACKGROUND_BUILDS"] = "0"  # the workers leave no core spare
     torch.set_num_threads(1)  # the tensors are small, and idle threads spin on cores that compilers need
 
 
@@ -93,3 +95,9 @@ def backend(request, monkeypatch, same_start):
     if chosen.is_gpu:
         torch.cuda.synchronize()  # a fault belongs to the test that caused it
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def use_backend(monkeypatch, same_start):
+    """Routes the test's calls to a backend that it names itself."""
+    return lambda name: backends.BackendUnderTest(name).install(monkeypatch)

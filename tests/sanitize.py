@@ -139,7 +139,7 @@ def run(calls, name):
         for result in GOOD[name](calls):
             assert result.detach().cpu().isfinite().all(), f"{name}: a result is not finite"
         return
-    with mock.patch.object(bounds, "check", lambda *_, **__: None):  # which CPU tensors always meet
+    with mock.patch.object(bounds, "check_values", lambda *_, **__: None):  # which CPU tensors always meet
         for result in GARBAGE[name](calls):
             result.detach().cpu()
 

@@ -69,7 +69,7 @@ def test_refused_by_name_before_anything_is_written(backend, guarded, monkeypatc
 def test_unchecked_they_stay_in_bounds(backend, guarded, monkeypatch, call, indices):
     if not backend.has_kernels:
         pytest.skip("the torch backend is always behind the check")
-    monkeypatch.setattr(bounds, "check", lambda *_, **__: None)
+    monkeypatch.setattr(bounds, "check_values", lambda *_, **__: None)
     call(backend, guarded[:, 1:3], **indices)
     assert (guarded[:, ::3] == GUARD).all()
 
@@ -99,7 +99,7 @@ def test_kinds_of_cache_indices(backend, kind):
 def test_unchecked_append_with_no_room_writes_nothing(backend, guarded, monkeypatch):
     if not backend.has_kernels:
         pytest.skip("the torch backend is always behind the check")
-    monkeypatch.setattr(bounds, "check", lambda *_, **__: None)
+    monkeypatch.setattr(bounds, "check_values", lambda *_, **__: None)
     before = guarded.clone()
     step(backend, guarded[:, 1:3], cache_seqlens=[16, 3], block_table=[[0], [2]])
     assert same_bits(guarded, before)

@@ -119,9 +119,9 @@ def compiled(programs, x, y):
     source = KERNEL.replace("FUNCTIONS", functions).replace("CALLS", "\n".join(map(call.format, range(len(programs)))))
     kernel, device = Kernel("sweep", source, 64, "AttentionParams"), select(x).device
     out = x.new_empty(len(programs), len(x), 2)
-    params = kernel.pack({"batch": len(x), "captured.0.sizes.0": len(y), "captured.0.strides.0": 1})
-    pointers = [(kernel.parameters[f"{name}.data"].offset, n) for n, name in enumerate(("q", "captured.0", "out"))]
-    device.launch([_C.Launch(*device.load([kernel]), 1, kernel.threads, params, pointers, [])], [x, y, out])
+    pointers = {"q.data": x.data_ptr(), "captured.0.data": y.data_ptr(), "out.data": out.data_ptr()}
+    params = kernel.pack({"batch": len(x), "captured.0.sizes.0": len(y), "captured.0.strides.0": 1, **pointers})
+    device.load([kernel], "a sweep")[0].launch(params, 1, kernel.threads, 0)
     return out.mT
 
 

@@ -32,8 +32,7 @@ assert (gradients[0] - gradients[1]).norm() < 0.02 * gradients[0].norm()
 
 
 def run(*command, cwd, **variables):
-    # Debugging information would take much of the time that building the binding does.
-    environment = {**os.environ, "CFLAGS": "-g0", "CXXFLAGS": "-g0", "PYTHONPATH": "", **variables}
+    environment = {**os.environ, "CXXFLAGS": "-O0", "PYTHONPATH": "", **variables}  # it builds in half the time
     result = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -46,8 +45,8 @@ def source(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
     versions = {found.name: found.version for found in importlib.metadata.distributions()}
-    if not {"pip", "pybind11"} <= set(versions) or Version(versions.get("setuptools", "0")) < Version("70.1"):
-        missing("building a wheel offline needs pip, pybind11 and setuptools 70.1 or later")
+    if not {"ninja", "pip", "pybind11"} <= set(versions) or Version(versions.get("setuptools", "0")) < Version("70.1"):
+        missing("building a wheel offline needs ninja, pip, pybind11 and setuptools 70.1 or later")
     copy = tmp_path / "source"
     for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).is_file():

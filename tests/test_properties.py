@@ -20,7 +20,8 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import flash_ck.backends
-from flash_ck.rtc import Solution
+from flash_ck import _C
+from flash_ck.backends import kernels
 from tests.support import layouts, reference, strategies
 from tests.support.backends import BackendUnderTest, Poisoning, select
 from tests.support.guards import Guarded, Placement
@@ -225,19 +226,14 @@ class Vandal:
 def test_the_guards_notice_one_workspace_overrunning_into_the_next(backend, monkeypatch):
     if not backend.has_kernels:
         pytest.skip("the torch backend has no workspaces")
-    sizes = Solution.workspaces
-
-    def too_small(*arguments):
-        found = sizes(*arguments)
-        return found | {"statistics": found["statistics"] - 16}
-
-    guarded = Guarded(select(torch.empty(0, device=backend.device)), backend.device, {})
-    monkeypatch.setattr(Solution, "workspaces", too_small)
+    guarded = Guarded(kernels.Kernels(select(torch.empty(0, device=backend.device)).device), backend.device, {})
+    # The host reckons with fewer columns of dq than the kernels write.
+    tiles = _C.Tiles
+    monkeypatch.setattr(_C, "Tiles", lambda **given: tiles(**given | {"head_dim": 32}))
     monkeypatch.setattr(flash_ck.backends, "select", lambda _: guarded)
-    monkeypatch.setattr(guarded.inner, "_plans", {})  # so that no later test meets this plan
     q = torch.randn(1, 20, 2, 64, dtype=torch.bfloat16, requires_grad=True)
     with pytest.raises(AssertionError, match="overrun"):
-        flash_ck.flash_attn_func(q, q, q).sum().backward()
+        flash_ck.flash_attn_func(q, q, q, deterministic=True).sum().backward()
 
 
 @pytest.mark.parametrize("victim", ["an input", "a gap", "before an output", "after an output", "after a workspace"])
@@ -246,4 +242,4 @@ def test_the_guards_notice_a_write_to(victim, monkeypatch):
         flash_ck.backends, "select", lambda _: Guarded(Vandal(victim), "cpu", {"out": Placement(gap=8)})
     )
     with pytest.raises(AssertionError, match=r"stray write|overrun"):
-        flash_ck.flash_attn_func(*torch.randn(3, 1, 4, 2, 8))
+        flash_ck.flash_attn_func(*torch.randn(3, 1, 4, 2, 8), return_lse=True)

@@ -153,6 +153,19 @@ def test_export_with_an_unbounded_length(backend):
     assert torch.equal(program.module()(x), Attend()(x))
 
 
+def test_a_program_that_fills_out_is_saved_and_loaded_in_grad_mode(backend, tmp_path):
+    class Fill(torch.nn.Module):
+        def forward(self, q, cache, cu_seqlens, lengths, table):
+            out = torch.empty_like(q)
+            flash_ck.unified_attention(q, cache, cache, out, cu_seqlens, 5, lengths, 20, 0.1, True, (-1, -1), table)
+            return out
+
+    indices = map(backend.index, ([0, 5], [20], [[1, 0]]))
+    inputs = (backend.randn(5, 2, 64), backend.randn(2, 16, 2, 64), *indices)
+    torch.export.save(torch.export.export(Fill(), inputs), tmp_path / "fill.pt2")
+    assert torch.equal(torch.export.load(tmp_path / "fill.pt2").module()(*inputs), Fill()(*inputs))
+
+
 @pytest.mark.gpu
 def test_reduce_overhead_draws_a_new_mask_at_each_replay(monkeypatch):
     """v is the identity, so the output shows which scores were kept, and dv which ones the backward pass kept."""

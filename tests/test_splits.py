@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import flash_ck
-from flash_ck.backends.kernels import forward
+from flash_ck import _C
+from flash_ck.backends import select
 from tests.support import layouts, tolerance
 from tests.support.verify import same_bits, verify
 
@@ -20,18 +21,18 @@ def test_decode(backend, num_splits):
 
 
 @pytest.mark.parametrize("attend", [layouts.cached, pytest.param(layouts.unified, marks=core)])
-@pytest.mark.parametrize(("lengths", "splits"), [([413, 390, 401], 2), ([413, 200, 401], 5)], ids=["alike", "ragged"])
-def test_the_device_uses_fewer_splits_for_like_lengths(backend, monkeypatch, attend, lengths, splits):
-    """No other test has these shapes, so their plan is made here."""
-    if not backend.has_kernels:
-        pytest.skip("the torch backend never splits")
-    monkeypatch.setattr(forward, "choose_splits", lambda *arguments, ragged: 5 if ragged else 2)
-    qkv = backend.qkv(3, 1, 413, 8, 2)
-    options = {"seqused_k": backend.index(lengths), "learnable_sink": backend.rand(8), "causal": True}
-    if attend is layouts.unified:
-        options["seqused_q"] = backend.index([1, 1, 1])
-    out = verify(backend, *qkv, attend, train=(), **options)["out"]
-    assert [n for n in (2, 5) if same_bits(out, attend(*qkv, num_splits=n, **options)[0])] == [splits]
+@pytest.mark.parametrize("ragged", [False, True], ids=["alike", "ragged"])
+def test_the_device_uses_fewer_splits_for_like_lengths(backend, attend, ragged):
+    with backend.record() as launched:
+        batch, keys = select(backend.index([])).device.units, 2100  # one round of blocks
+        qkv, lengths = backend.qkv(batch, 1, keys, 8, 1), [keys - entry % 20 for entry in range(batch)]
+        lengths[1] = 900 if ragged else keys
+        options = {"seqused_k": backend.index(lengths), "learnable_sink": backend.rand(8), "causal": True}
+        if attend is layouts.unified:
+            options["seqused_q"] = backend.index([1] * batch)
+        out = verify(backend, *qkv, attend, train=(), **options)["out"]
+    most, fewer = (_C.choose_splits(launched[-1]._tiles, batch, keys, batch, ragged) for ragged in (True, False))
+    assert fewer < most and same_bits(out, attend(*qkv, num_splits=most if ragged else fewer, **options)[0])
 
 
 @gpu

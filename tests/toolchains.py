@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from flash_ck.rtc import compilers
+from flash_ck.rtc.toolchain import compilers
 
 
 def missing(reason):

@@ -1,9 +1,14 @@
-// Kernel parameters: the one declaration that the binding and the kernels share.
+// Kernel parameters: the one declaration that the binding and the kernels share. Their defaults make a plain call.
 #pragma once
 
 namespace flash_ck {
 
 using i64 = long long;
+
+constexpr int kUnlimited = 0x7fffffff;
+constexpr int kMaxTokens = (1 << 30) - 1;      // a position plus a diagonal's offset fits an int
+constexpr int kMaxSequenceHeads = kUnlimited;  // batch x heads
+constexpr int kMaxSplits = 128;
 
 // The work counters in a persistent kernel's module. Launches that may overlap use different ones.
 constexpr int kCounterSlots = 16384;
@@ -14,6 +19,11 @@ struct View {
   i64 batch, head, token, column;
   i64 split;  // between partial results
 };
+
+// Views of a tensor whose last axes are (batch, head), or (batch, head, token, column). The binding fills these, and
+// the numbers, from the fields of a call that have their names.
+struct PerHead : View {};
+struct PerScore : View {};
 
 // Where one side's sequences lie: the queries, or the keys and values.
 struct Sequences {
@@ -41,7 +51,7 @@ struct Captured {
 };
 
 struct AttentionParams {
-  View q, k, v, out, lse;
+  View q, k, v, out, lse;  // the forward pass may do without the last
   float* lse_remainder;  // optional, and laid out like `lse`: what that lost in rounding, as -1e9 + log(n) loses log(n)
   Sequences queries, keys;
   Cache cache;
@@ -49,39 +59,40 @@ struct AttentionParams {
   int key_columns, value_columns;  // of the rows of k and v, where those are not read in whole 16-byte cells
 
   // Key j is visible to query i when i + o - window_left <= j <= i + o + window_right. A negative bound opens its side.
-  int window_left, window_right;
-  int diagonal;      // o, to which `bottom_right` adds each sequence's sk - sq
-  int bottom_right;  // 0 or 1
+  int window_left = -1, window_right = -1;
+  int diagonal;          // o, to which `bottom_right` adds each sequence's sk - sq
+  int bottom_right = 1;  // 0 or 1
 
   float scale, softcap;
-  View alibi_slopes, bias, mask, sink, q_descale, k_descale, v_descale;
-  int bias_keys;  // the keys that `bias`, `mask` and `random_bytes` have room for
+  PerHead alibi_slopes, sink, q_descale, k_descale, v_descale;
+  PerScore bias, mask;
+  int bias_keys = kUnlimited;  // the keys that `bias`, `mask` and `random_bytes` have room for
 
   const i64* rng_state;  // Philox seed and offset
   int keep_threshold;    // a score survives dropout when its random byte is at most this
   float keep_scale;
   View random_bytes;
 
-  int work_items;       // tiles x heads x splits
-  int heads_per_sweep;  // heads whose tiles are dealt together, so that their keys stay in the L2
-  int batch_first;      // 0 or 1: whether one head's batch entries are neighbours, as suits a bias that they share
-  int min_queries, max_queries;  // sequences of other lengths are another launch's
-  int counter_slot;              // which of the module's work counters this launch may use; -1 for none
+  int work_items;           // tiles x heads x splits
+  int heads_per_sweep = 1;  // heads whose tiles are dealt together, so that their keys stay in the L2
+  int batch_first;          // 0 or 1: whether one head's batch entries are neighbours, as suits a bias that they share
+  int min_queries, max_queries = kUnlimited;  // sequences of other lengths are another launch's
+  int counter_slot = -1;                      // which of the module's work counters this launch may use; -1 for none
 
   // The forward pass splits the keys, and then `out` and `lse` are fp32 partial results. The backward pass splits each
   // KV head's query heads, and then `dk` and `dv` are.
-  int splits;
+  int splits = 1;
   int splits_if_alike;  // if not 0: how many of them get keys when the entries of `keys.used` are nearly equal
 
   View dout, dlse, dq, dk, dv, dbias, delta;
   float* statistics;  // workspaces, by query tile
   float* dq_sums;
-  int* turns;
+  int* turns;  // the turnstiles of a deterministic pass
 
   Captured captured[Captured::kMaxTensors];
 };
 
-// A descriptor for Hopper's tensor copy engine, as the driver encodes it.
+// A descriptor for TMA, as the driver encodes it.
 struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };

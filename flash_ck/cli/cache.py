@@ -2,7 +2,7 @@
 
 import argparse
 
-from flash_ck.rtc import cache
+from flash_ck.rtc.toolchain import cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

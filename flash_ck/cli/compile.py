@@ -12,11 +12,11 @@ import torch
 from tqdm import tqdm
 
 from flash_ck.backends import kernels
-from flash_ck.backends.kernels.forward import packs_heads
-from flash_ck.rtc import Kernel, Problem, cache, helpers
-from flash_ck.rtc.problem import FP8
+from flash_ck.rtc import Kernel, Problem, variants
+from flash_ck.rtc.pipelines import helpers
+from flash_ck.rtc.pipelines.features import FP8
+from flash_ck.rtc.toolchain import cache
 
-_LENGTHS = [2**power for power in range(16)]  # between them they meet every row that a length can select
 _OWN_FLAGS = ("op", "dtype", "head_dim", "packed_heads", "split_heads", "seqlen_q", "seqlen_k")
 _FEATURES = {field.name: field.default for field in fields(Problem) if field.name not in _OWN_FLAGS}
 
@@ -52,18 +52,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-j", "--jobs", type=int, default=len(os.sched_getaffinity(0)))
 
 
-def _variants(problem: Problem, group: int) -> Iterator[Problem]:
-    """The forms that a call's sizes can give the problem."""
-    if problem.op == "bwd":
-        yield problem
-        if group > 1:
-            yield replace(problem, split_heads=True)
-        return
-    for op, length in itertools.product(("fwd",) if problem.dropout else ("fwd", "splitkv"), _LENGTHS):
-        packs = packs_heads(length, dropout=problem.dropout, paged=problem.page_size > 0)
-        yield replace(problem, op=op, seqlen_q=length, packed_heads=group if packs else 1)
-
-
 def _kernels(op: str, given: dict[str, Any], target: str, options: argparse.Namespace) -> Iterator[Kernel]:
     if op == "bwd" and (given.get("page_size") or given.get("cache_dtype", given["dtype"]) in FP8):
         return  # these have no backward pass
@@ -86,17 +74,15 @@ def _kernels(op: str, given: dict[str, Any], target: str, options: argparse.Name
     if op == "bwd" and problem.sink_dtype and problem.dtype == "float16":  # the sink's gradient attends once more
         problems.append(replace(problem, op="fwd", descale=True, deterministic=False, bias_gradient=None))
     for each, group in itertools.product(problems, options.group):
-        for variant in _variants(each, group):
+        for variant in variants.at_any_length(each, group):
             for solution in variant.solutions(target)[: None if options.all_solutions else 1]:
-                yield from solution.kernels
+                yield from variants.launched_by(solution)
     if op == "fwd" and problem.dropout:
         yield helpers.random_bytes()
-    elif op == "fwd":
-        yield helpers.combine("bfloat16" if problem.dtype in FP8 else problem.dtype, problem.value_dim)
 
 
 def run(options: argparse.Namespace) -> int:
-    gpus = (kernels.for_device(torch.device("cuda", index)).arch for index in range(torch.cuda.device_count()))
+    gpus = (kernels.for_gpu(index).arch for index in range(torch.cuda.device_count()))
     targets = options.target or sorted(set(gpus))
     if not targets:
         raise ValueError("this machine has no GPU, so name one with --target")

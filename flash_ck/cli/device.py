@@ -24,4 +24,4 @@ def find(options: argparse.Namespace) -> kernels.Kernels:
             "To run the kernels in the simulator, set FLASH_CK_CPU_BACKEND=sim:gfx942."
         )
     torch.cuda.set_device(index)
-    return kernels.for_device(torch.device("cuda", index))
+    return kernels.for_gpu(index)

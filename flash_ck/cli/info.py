@@ -10,7 +10,8 @@ import torch
 
 import flash_ck
 from flash_ck.backends import kernels
-from flash_ck.rtc import cache, compilers, libraries, simulator, tuning
+from flash_ck.rtc import tuning
+from flash_ck.rtc.toolchain import cache, compilers, libraries, simulator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,7 @@ def _no_gpu() -> str:
 
 
 def _gpu(index: int) -> str:
-    device = kernels.for_device(torch.device("cuda", index)).device
+    device = kernels.for_gpu(index).device
     libraries.driver(device.target.vendor)
     compiler = compilers.compiler_for(device.target.arch)
     return f"{device.name}, {device.units} compute units, compiled for by {compiler.name}"
@@ -38,9 +39,8 @@ def _gpu(index: int) -> str:
 
 def _cache() -> str:
     root = cache.root()
-    nearest = next(folder for folder in (root, *root.parents) if folder.exists())
     entries = sum(map(len, cache.contents().values()))
-    note = "" if os.access(nearest, os.W_OK) else "; read-only, so set FLASH_CK_CACHE_DIR to keep new kernels"
+    note = "" if cache.is_writable() else "; read-only, so set FLASH_CK_CACHE_DIR to keep new kernels"
     return f"{root}, {entries} entries{note}"
 
 

@@ -13,10 +13,11 @@ from tqdm import tqdm
 
 from flash_ck.backends import kernels
 from flash_ck.backends.blockwise import Blockwise
-from flash_ck.backends.calls import Append, Attention, Backend, Gradients
+from flash_ck.backends.protocol import Append, Backend, Gradients
+from flash_ck.call import Attention
 from flash_ck.cli import device, info
-from flash_ck.rtc import Solution
-from flash_ck.rtc.kernel import dtype_name
+from flash_ck.rtc import Solution, pipelines
+from flash_ck.rtc.toolchain.kernel import dtype_name
 
 _BATCH, _HEADS, _KEYS, _PAGE = 2, 4, 336, 16
 
@@ -163,7 +164,7 @@ def run(options: argparse.Namespace) -> int:
         sep="\n",
     )
     outcomes = []
-    for pipeline in ("hopper", "portable") if target.family == "hopper" else ("portable",):
+    for pipeline in (each.name for each in pipelines.of(target)):
         with kernels.force(functools.partial(_prefer, pipeline)), ThreadPoolExecutor() as pool:
             checks = pool.map(functools.partial(_check, backend), cases)
             for case, (passed, errors) in zip(

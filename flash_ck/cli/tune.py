@@ -91,7 +91,7 @@ def _tune(op: str, step: Step, backend: kernels.Kernels) -> None:
     on_gpu = backend.device.memory.type == "cuda"
     timers: dict[str, timing.Timer] = {}
     with ThreadPoolExecutor() as pool:
-        loads = [pool.submit(backend.device.load, solution.kernels) for solution in solutions]
+        loads = [pool.submit(backend.device.load, solution.kernels, solution.name) for solution in solutions]
         for solution, load in tqdm(list(zip(solutions, loads, strict=True)), desc=op, unit="solution"):
             load.result()
             chosen = functools.partial(kernels.force, lambda _, solution=solution: solution)  # type: ignore[misc]

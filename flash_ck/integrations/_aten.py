@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ck.backends.calls import Attention
+from flash_ck.call import Attention
 from flash_ck.interface import passes
 
 # A compiled graph checks each result against the op's meta kernel, which lays the seed out differently on ROCm.
@@ -25,9 +25,9 @@ class _NotServed(ValueError):
 def _has_kernels(device: torch.device) -> bool:
     try:
         from flash_ck.backends import kernels
-        from flash_ck.rtc import compilers
+        from flash_ck.rtc.toolchain import compilers
 
-        compilers.compiler_for(kernels.for_device(device).arch)
+        compilers.compiler_for(kernels.for_gpu(device.index).arch)
     except (ImportError, RuntimeError, ValueError) as error:
         warnings.warn(f"attention on {device} stays PyTorch's: {error}", stacklevel=1)
         return False

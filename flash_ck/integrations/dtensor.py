@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from flash_ck import autograd
-from flash_ck.backends.calls import Attention
+from flash_ck.call import Attention
 from flash_ck.mods.program import with_first_indices
 
 __all__ = ["register"]

@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ck.backends.calls import Attention
-from flash_ck.interface import checks
-from flash_ck.interface.describe import Lengths, check_dropout, describe
+from flash_ck import checks
+from flash_ck.call import Attention, Request
+from flash_ck.interface.dispatch import checked
 from flash_ck.ops import attention, bounds, library, overlap
 from flash_ck.ops.seed import draw_rng_state
 
 # dropout_p, softmax_scale, causal, the window's left and right, softcap and alibi_slopes.
 Options = tuple[float, float | None, bool, int | None, int | None, float | None, Tensor | None]
+# cu_seqlens_q, cu_seqlens_k, max_seqlen_q and max_seqlen_k.
+Lengths = tuple[Tensor, Tensor | None, int | Tensor, int | Tensor]
 
 
 def call_of(
@@ -31,15 +33,13 @@ def call_of(
     dropout_p, scale, causal, left, right, softcap, alibi_slopes = options
     if leftpad_k is not None and block_table is not None:
         raise ValueError("leftpad_k must be None with block_table")
-    call = describe(
-        q, k, v, 0.0, scale, causal, (left, right), softcap, alibi_slopes, "bottom_right",
-        None, seqused_k, None, None, None, None, None, None, None, None,
-        num_splits, lengths, block_table, cache_leftpad=leftpad_k, autocast=False,
+    cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = lengths or (None, None, 0, 0)
+    request = Request(
+        "varlen" if lengths else "dense", q, k, v, scale, causal, (left, right), softcap, alibi_slopes, dropout_p,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
+        seqused_k=seqused_k, leftpad_k=leftpad_k, block_table=block_table, num_splits=num_splits,
     )  # fmt: skip
-    if not (dropout_p := checks.real("dropout_p", dropout_p)):
-        return call
-    check_dropout(dropout_p, k, block_table, num_splits)
-    return call._replace(dropout_p=dropout_p, num_splits=1)
+    return checked(request, casts=False)[0]
 
 
 def forward(
@@ -77,7 +77,7 @@ def backward(
     checks.tensor("k", call.k, checks.FLOAT_OR_DOUBLE, q.device)
     for name, tensor in (("out", out), ("dout", dout)):
         checks.shaped(name, tensor, (q.dtype,), q.device, (*q.shape[:-1], call.v.shape[-1]))
-    checks.shaped("softmax_lse", lse, (attention.lse_dtype(q),), q.device, (*q.shape[:-3], q.shape[-2], q.shape[-3]))
+    checks.shaped("softmax_lse", lse, (checks.lse_dtype(q),), q.device, (*q.shape[:-3], q.shape[-2], q.shape[-3]))
     buffers: Any = tuple(x.new_empty(x.shape) if dx is None else dx for x, dx in zip(inputs, into, strict=True))
     for name, x, dx in zip(("dq", "dk", "dv"), inputs, buffers, strict=True):
         checks.shaped(name, dx, (x.dtype,), x.device, x.shape)
@@ -93,7 +93,7 @@ def backward(
             library.prepare_to_write(*into)
             *gradients, _, delta = attention.backward(call, *arguments)
         else:
-            bounds.check(call)
+            bounds.check_values(call)
             overlap.check_apart({"dq": buffers[0], "dk": buffers[1], "dv": buffers[2]})
             # A caller may reuse the memory of an input, which has to be read first.
             reuses = any(overlap.share(dx, x) for dx in buffers for x in (*inputs, out, lse, dout))

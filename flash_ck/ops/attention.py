@@ -4,20 +4,13 @@ import torch
 from torch import Tensor
 
 from flash_ck import backends
-from flash_ck.backends.calls import Append, Attention, Gradients
+from flash_ck.backends.protocol import Append, Gradients
+from flash_ck.call import Attention
+from flash_ck.checks import lse_dtype, output_dtype
 from flash_ck.ops import bounds, overlap
 from flash_ck.ops.library import Op
 
 Buffers = tuple[Tensor, Tensor, Tensor]
-
-
-def output_dtype(q: Tensor) -> torch.dtype:
-    dtype = q.dtype
-    return torch.bfloat16 if dtype.itemsize == 1 else dtype
-
-
-def lse_dtype(q: Tensor) -> torch.dtype:
-    return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
 def _allocate_lse(q: Tensor, *leading: int) -> Tensor:
@@ -28,13 +21,13 @@ def _allocate_lse(q: Tensor, *leading: int) -> Tensor:
 
 def split_lse(q: Tensor, lse: Tensor) -> tuple[Tensor, Tensor | None]:
     """The LSE, and its remainder if the two are stacked."""
-    return (lse[0], lse[1]) if lse.dim() == q.dim() else (lse, None)
+    return lse.unbind() if lse.dim() == q.dim() else (lse, None)  # type: ignore[return-value]
 
 
 def _allocate_out(q: Tensor, v: Tensor) -> Tensor:
     shape, value_dim = q.shape, v.shape[-1]
-    if type(value_dim) is int and shape[-1] == value_dim:  # the same, for a microsecond less
-        return torch.empty_like(q, dtype=output_dtype(q), memory_format=torch.contiguous_format)
+    if type(value_dim) is int and shape[-1] == value_dim and q.itemsize > 1:  # the same, for a microsecond less
+        return torch.empty_like(q, memory_format=torch.contiguous_format)
     return q.new_empty((*shape[:-1], value_dim), dtype=output_dtype(q))
 
 
@@ -65,12 +58,22 @@ def run_forward(
 
     `with_remainder` stacks the LSE on what its rounding lost, which the backward pass needs: -1e9 + log(n) is -1e9.
     """
-    bounds.check(call, with_random_bytes)
+    bounds.check_values(call, with_random_bytes)
     if into is not None:
         overlap.check_written("out", into, call)
     out, lse, random_bytes = _allocate_forward(call, deterministic, with_random_bytes, with_remainder, into)
     backends.select(call.q).forward(call, out, *split_lse(call.q, lse), random_bytes)
     return out, lse, random_bytes
+
+
+def run_for_out(call: Attention, into: Tensor | None = None) -> Tensor:
+    """`run_forward` for a caller who wants nothing else, and would pay a sixth more for an LSE."""
+    bounds.check_values(call)
+    if into is not None:
+        overlap.check_written("out", into, call)
+    out = _allocate_out(call.q, call.v) if into is None else into
+    backends.select(call.q).forward(call, out, None, None, None)
+    return out
 
 
 forward = Op(
@@ -83,21 +86,27 @@ forward = Op(
 
 
 def run_forward_into(call: Attention, out: Tensor) -> None:
-    run_forward(call, into=out)
+    run_for_out(call, out)
 
 
 forward_into = Op("forward_into", {"out": "Tensor"}, "()", run_forward_into, lambda *_: None, mutates=("out",))
 
 
 def run_append_forward(
-    call: Attention, new_k: Tensor, new_v: Tensor, cos: Tensor | None, sin: Tensor | None, interleaved: bool
-) -> tuple[Tensor, Tensor]:
+    call: Attention,
+    new_k: Tensor,
+    new_v: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    with_lse: bool = True,
+) -> tuple[Tensor, Tensor | None]:
     """Appends to the caches `call.k` and `call.v`, then attends. As one op, it checks both before it writes."""
     assert call.seqused_k is not None
-    bounds.check(call, rotary_positions=None if cos is None else cos.shape[0])
+    bounds.check_values(call, rotary_positions=None if cos is None else cos.shape[0])
     overlap.check_not_expanded("k_cache", call.k)
     overlap.check_not_expanded("v_cache", call.v)
-    out, lse, _ = _allocate_forward(call)
+    out, lse = _allocate_out(call.q, call.v), _allocate_lse(call.q) if with_lse else None
     backend = backends.select(call.q)
     rotated_q = None if cos is None else call.q.new_empty(*call.q.shape)
     append = Append(

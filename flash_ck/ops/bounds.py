@@ -5,39 +5,44 @@ import os
 import torch
 from torch import Tensor
 
-from flash_ck.backends.calls import Attention
+from flash_ck.call import Attention
 from flash_ck.limits import MAX_SEQUENCE_HEADS, MAX_TOKENS
 from flash_ck.mods.program import check_captured
 
 
-def check(call: Attention, sized_by_max_seqlen: bool = False, rotary_positions: int | None = None) -> None:
-    """Raises on a call past the limits and, where that needs no sync or the user asked for one, on bad index values."""
-    q_shape, cu_seqlens_q, table = call.q.shape, call.cu_seqlens_q, call.block_table
-    batch = q_shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-    key_slots = call.key_slots
-    if q_shape[-3] > MAX_TOKENS or key_slots > MAX_TOKENS:
-        raise ValueError(f"q and k must each have fewer than 2**30 tokens, got {q_shape[-3]} and {key_slots}")
-    if batch * q_shape[-2] > MAX_SEQUENCE_HEADS:
-        raise ValueError(f"q must have batch * heads below 2**31, got {batch} * {q_shape[-2]}")
+def check_sizes(call: Attention) -> None:
+    queries, key_slots = call.q.shape[-3], call.key_slots
+    if queries > MAX_TOKENS or key_slots > MAX_TOKENS:
+        raise ValueError(f"q and k must each have fewer than 2**30 tokens, got {queries} and {key_slots}")
+    if (batch := _batch(call)) * (heads := call.q.shape[-2]) > MAX_SEQUENCE_HEADS:
+        raise ValueError(f"q must have batch * heads below 2**31, got {batch} * {heads}")
     if call.mods:
         check_captured(call.mods, call.captured, call.q.device)
 
+
+def check_values(call: Attention, sized_by_max_seqlen: bool = False, rotary_positions: int | None = None) -> None:
+    """Those of the index tensors, where that needs no sync or the user asked for one."""
+    cu_seqlens_q, table = call.cu_seqlens_q, call.block_table
     if cu_seqlens_q is table is call.seqused_q is call.seqused_k is call.leftpad_k is call.cache_batch_idx is None:
         return
     if call.q.is_cuda and (os.environ.get("FLASH_CK_CHECK") != "1" or torch.cuda.is_current_stream_capturing()):
         return
     _check_queries(call)
-    ends = _check_keys(call, batch, key_slots)
+    ends = _check_keys(call, _batch(call), call.key_slots)
     if cu_seqlens_q is not None and (sized_by_max_seqlen or call.bias is not None or call.attn_mask is not None):
         _within("the key lengths", ends, call.max_seqlen_k, "max_seqlen_k, which sizes bias, attn_mask and S_dmask")
     if rotary_positions is not None and queries_advance(call):
-        last = rotary_positions - q_shape[1]
+        last = rotary_positions - call.q.shape[1]
         _within("cache_seqlens", ends - call.appended, last, "the rows of rotary_cos less the queries")
 
 
 def queries_advance(call: Attention) -> bool:
     """Whether rotary gives each query its own position, as it does when the call is causal or windowed."""
     return call.window_left >= 0 or call.window_right >= 0
+
+
+def _batch(call: Attention) -> int:
+    return call.q.shape[0] if call.cu_seqlens_q is None else call.cu_seqlens_q.shape[0] - 1
 
 
 def _within(name: str, values: Tensor, largest: Tensor | int, meaning: str) -> Tensor:

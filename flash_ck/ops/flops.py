@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from flash_ck.backends.calls import Attention
+from flash_ck.call import Attention
 from flash_ck.ops import attention
 from flash_ck.ops.library import Op
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 
-from flash_ck.backends.calls import SCALARS, Attention
-from flash_ck.ops import views
+from flash_ck.call import APPENDED, SCALARS, Attention
+from flash_ck.ops import bounds, views
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -22,13 +22,10 @@ _SCHEMA_TYPES = {
 }
 _CALL_SCHEMA = {name: _SCHEMA_TYPES[hint] for name, hint in get_type_hints(Attention).items()}
 
-# Exported programs name our ops' arguments, so those of the first release keep their places. Each later one, whether
-# it is a field of `Attention` or an op's own, is added to the end of these, with the default that means "as before".
-APPENDED: dict[str, Any] = {"with_remainder": False}
-
 OPTIONAL_TENSORS = slice(SCALARS.stop, len(_CALL_SCHEMA) - 1)
 
-_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = frozenset((*PLAIN_TENSORS, type(None)))
 
 
 class Op:
@@ -51,7 +48,7 @@ class Op:
         self._order = [list(kinds).index(field) for field in self.names]
         parameters = [f"{kinds[x]} {x}" + (f"={defaults[x]!r}" if x in defaults else "") for x in self.names]
         schema, name = f"({', '.join(parameters)}) -> {returns}", f"flash_ck::{name}"
-        real, fake = self._flat(real), self._flat(fake)
+        real, fake = self._flat(real, checks_sizes=True), self._flat(fake, checks_sizes=False)
         self.op = torch.library.custom_op(name, real, mutates_args=mutates, schema=schema)
         self.op.register_fake(fake)
         if mutates:
@@ -67,9 +64,12 @@ class Op:
         given = self._defaults | dict(zip(self.names, values, strict=False))
         return Attention._make(map(given.__getitem__, Attention._fields)), *map(given.__getitem__, self._own)
 
-    def _flat(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def _flat(self, kernel: Callable[..., Any], checks_sizes: bool) -> Callable[..., Any]:
         def flat(*values: Any) -> Any:
-            results = kernel(*self.unflatten(values))
+            call, *arguments = self.unflatten(values)
+            if checks_sizes:
+                bounds.check_sizes(call)
+            results = kernel(call, *arguments)
             # Compilers want a tensor for every result, so an absent one has no elements.
             return results and tuple(values[0].new_empty(0, dtype=torch.uint8) if r is None else r for r in results)
 
@@ -103,14 +103,21 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def is_observed(call: Attention, others: Iterable[Tensor | None] = ()) -> bool:
-    """Whether anything traces or watches. If not, the dispatcher can be skipped: it costs more than the whole call."""
+def is_watched() -> bool:
+    """Whether anything traces or watches every call."""
     return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._get_tracing_state()
         or is_transformed()
-        or call.q.is_meta
-        or not _PLAIN_TYPES.issuperset(map(type, (*tensors_of(call), *others)))
     )
+
+
+def are_plain(tensors: Iterable[Tensor | None]) -> bool:
+    return _PLAIN_TYPES.issuperset(map(type, tensors))
+
+
+def is_observed(call: Attention, others: Iterable[Tensor | None] = ()) -> bool:
+    """Whether anything traces or watches this one. If not, it can skip the dispatcher, which is dearer than it."""
+    return is_watched() or call.q.is_meta or not are_plain((*tensors_of(call), *others))

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from flash_ck.backends.calls import Attention
+from flash_ck.call import Attention
 
 _MAX_TRIALS = 10_000  # layouts that PyTorch makes take a few; one that is more tangled than this counts as overlapping
 

@@ -1,108 +1,31 @@
-"""What a kernel is to compute, as far as that decides which kernel it is."""
+"""A problem, and the solutions that a target has for it."""
 
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from flash_ck.limits import MAX_HEAD_DIM
-from flash_ck.rtc.kernel import dtype_name
-
-if TYPE_CHECKING:
-    from flash_ck.rtc.solution import Solution
-
-HALVES = ("float16", "bfloat16")
-FP8 = ("float8_e4m3fn", "float8_e4m3fnuz")
-
-_ACCEPTED: dict[str, tuple[object, ...]] = {
-    "op": ("fwd", "splitkv", "bwd"),
-    "dtype": HALVES + FP8,
-    "cache_dtype": HALVES + FP8,
-    "bias_dtype": (None, *HALVES, "float32"),
-    "mask_dtype": (None, "bool", "int8", "uint8", "int32", "int64"),
-    "sink_dtype": (None, *HALVES, "float32"),
-    "key_load_bytes": (1, 2, 4, 8, 16),
-    "value_load_bytes": (1, 2, 4, 8, 16),
-    "bias_gradient": (None, "stored", "summed"),
-}
+from flash_ck.rtc import pipelines
+from flash_ck.rtc.pipelines.features import Features
+from flash_ck.rtc.solution import Solution
+from flash_ck.rtc.toolchain.targets import find_target
 
 
 @dataclass(frozen=True, kw_only=True)
-class Problem:
+class Problem(Features):
     """A dtype is a torch dtype or its name. Lengths, strides, scales and windows are arguments of the launch."""
 
-    op: str  # "fwd"; "splitkv", which writes fp32 partial results; or "bwd"
-    dtype: object  # of q
-    head_dim: int
-    value_dim: int = 0  # 0 is head_dim
-    cache_dtype: object = None  # of k and v; None is dtype
-
-    softcap: bool = False
-    alibi: bool = False
-    dropout: bool = False
-    descale: bool = False
-    bias_dtype: object = None
-    mask_dtype: object = None
-    sink_dtype: object = None
-    aligned_bias: bool = True  # its rows are contiguous, and whole aligned runs of 8 elements
-    aligned_mask: bool = True
-    mods: str = ""  # the C++ of `struct Mods`
-
-    page_size: int = 0  # 0 is not paged
-    column_major_values: bool = False
-    # Below 16, rows need only that alignment, and have `key_columns` or `value_columns` elements. At one element's
-    # size, they may have any stride.
-    key_load_bytes: int = 16
-    value_load_bytes: int = 16
-    packed_heads: int = 1  # how many query heads of one KV head may share a tile
-
-    bias_gradient: str | None = None  # "stored" in the bias's dtype, or "summed" into fp32
-    deterministic: bool = False
-    split_heads: bool = False  # a KV head's query heads are shared out, and dk and dv are fp32 partial results
-
-    # These never change a kernel. They order the solutions, and tell tuning results apart.
-    causal: bool = False
-    seqlen_q: int = 4096
-    seqlen_k: int = 4096
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "value_dim", self.value_dim or self.head_dim)
-        object.__setattr__(self, "cache_dtype", self.cache_dtype or self.dtype)
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.name.endswith("dtype") and value is not None:
-                object.__setattr__(self, field.name, value := dtype_name(value))
-            if field.name in _ACCEPTED and value not in _ACCEPTED[field.name]:
-                raise ValueError(f"{field.name} must be one of {_ACCEPTED[field.name]}, got {value!r}")
-        self._check_combination()
-
-    def _check_combination(self) -> None:
-        step = 16 if self.cache_dtype in FP8 else 8
-        for name in ("head_dim", "value_dim"):
-            if (dim := getattr(self, name)) % step or not 0 < dim <= MAX_HEAD_DIM:
-                raise ValueError(f"{name} must be a multiple of {step} up to {MAX_HEAD_DIM}, got {dim}: pad with zeros")
-        if self.cache_dtype != self.dtype and (self.dtype in FP8 or self.cache_dtype in HALVES):
-            raise ValueError(f"cache_dtype must be dtype, or fp8 under a 16-bit dtype, got {self.cache_dtype}")
-        if self.packed_heads < 1 or (self.packed_heads > 1 and self.dropout):
-            raise ValueError(f"packed_heads must be 1 with dropout, and never less, got {self.packed_heads}")
-        if self.page_size < 0:
-            raise ValueError(f"page_size must not be negative, got {self.page_size}")
-        if self.column_major_values and (self.page_size or self.cache_dtype in FP8 or self.value_load_bytes < 16):
-            raise ValueError("column_major_values needs 16-bit values that are not paged, and no value_load_bytes")
-        least = 16 if self.op == "bwd" else 1 if self.cache_dtype in FP8 else 2
-        if (given := min(self.key_load_bytes, self.value_load_bytes)) < least:
-            raise ValueError(f"key_load_bytes and value_load_bytes must be at least {least} here, got {given}")
-        if self.bias_gradient and not self.bias_dtype:
-            raise ValueError("bias_gradient needs a bias_dtype")
-        if self.op == "bwd" and (self.cache_dtype in FP8 or self.page_size or self.column_major_values):
-            raise ValueError('op "bwd" takes no fp8, page_size or column_major_values')
-
-    def solutions(self, target: str) -> list["Solution"]:
+    def solutions(self, target: str) -> list[Solution["Problem"]]:
         """Best first. Raises ValueError, with the reasons, where there is none. Needs no GPU."""
-        from flash_ck.rtc.selection import solutions
-
-        return solutions(self, target)
+        serving = [solution for solution, refusal in self._candidates(target) if not refusal]
+        if not serving:
+            raise ValueError("; ".join(dict.fromkeys(self.refusals(target).values())))
+        return list(dict.fromkeys(sorted(serving, key=lambda solution: solution._tiling.suits.rank(self))))
 
     def refusals(self, target: str) -> dict[str, str]:
         """Why each of the target's other tilings for this head dim does not apply, by the tiling's name."""
-        from flash_ck.rtc.selection import refusals
+        return {solution.name: refusal for solution, refusal in self._candidates(target) if refusal}
 
-        return refusals(self, target)
+    def _candidates(self, name: str) -> Iterator[tuple[Solution["Problem"], str | None]]:
+        target = find_target(name)
+        for pipeline in pipelines.of(target):
+            for tiling in pipeline.tilings(self, target):
+                yield Solution(self, target, pipeline, tiling), pipeline.refusal(self, target, tiling)

@@ -15,10 +15,11 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from flash_ck.rtc import folders
-from flash_ck.rtc.log import logger
+from flash_ck import _C
 from flash_ck.rtc.problem import Problem
-from flash_ck.rtc.targets import find_target
+from flash_ck.rtc.toolchain import folders
+from flash_ck.rtc.toolchain.log import logger
+from flash_ck.rtc.toolchain.targets import find_target
 
 VERSION = 1
 
@@ -44,14 +45,8 @@ def results(file: Path) -> list[dict[str, Any]]:
     raise ValueError(f"{file} is not a tuning file of version {VERSION} (it says {version!r}): upgrade flash_ck")
 
 
-def length_class(length: int, exact_to: int = 0) -> int:
-    return length if length <= exact_to else 1 << (length - 1).bit_length()
-
-
 def _key(device: str, problem: Problem) -> _Key:
-    # Short lengths of queries are exact, since they choose among the tiles for decoding.
-    lengths = {"seqlen_q": length_class(problem.seqlen_q, 16), "seqlen_k": length_class(problem.seqlen_k)}
-    return device, replace(problem, **lengths)  # type: ignore[arg-type]
+    return device, replace(problem, seqlen_q=_C.query_class(problem.seqlen_q), seqlen_k=_C.key_class(problem.seqlen_k))
 
 
 def _parse(result: Mapping[str, Any]) -> _Key:
@@ -93,6 +88,11 @@ def winner(device: str, problem: Problem) -> str | None:
     return winners.get(_key(device, problem)) if winners else None
 
 
+def tuned_lengths(device: str) -> set[tuple[int, int]]:
+    """The queries and keys for which the device has some winner."""
+    return {(problem.seqlen_q, problem.seqlen_k) for name, problem in _winners(path()) if name == device}
+
+
 def store(device: str, problem: Problem, microseconds: Mapping[str, float]) -> None:
     """Records the fastest of these solutions, in place of any earlier result for the problem."""
 
@@ -116,3 +116,4 @@ def store(device: str, problem: Problem, microseconds: Mapping[str, float]) -> N
             shutil.copymode(file, partial)
         partial.replace(file)
     _winners.cache_clear()
+    _C.forget_choices()

@@ -159,13 +159,13 @@ def test_what_we_cannot_serve_stays_pytorchs(backend, pytorchs_flash_ops, beyond
 @pytest.mark.gpu
 @needs_activation
 def test_a_gpu_without_kernels_stays_pytorchs(backend, monkeypatch):
-    def no_kernels(device):
+    def no_kernels(index):
         raise ValueError("flash_ck has no kernels for the target")
 
     q = backend.randn(1, 2, 16, 64)
     with attention.sdpa_kernel(attention.SDPBackend.FLASH_ATTENTION):
         expected = F.scaled_dot_product_attention(q, q, q)
-    monkeypatch.setattr(kernels, "for_device", no_kernels)
+    monkeypatch.setattr(kernels, "for_gpu", no_kernels)
     monkeypatch.setattr(_aten, "_has_kernels", _aten._has_kernels.__wrapped__)
     sdpa.activate()
     try:

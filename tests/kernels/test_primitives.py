@@ -7,8 +7,8 @@ import math
 import pytest
 import torch
 
-from flash_ck.rtc import simulator
-from flash_ck.rtc.targets import find_target
+from flash_ck.rtc.toolchain import simulator
+from flash_ck.rtc.toolchain.targets import find_target
 from tests.toolchains import require_host_compiler
 
 FP8 = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}

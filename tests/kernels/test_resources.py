@@ -6,9 +6,10 @@ import subprocess
 
 import pytest
 
-from flash_ck.rtc import Problem, helpers
-from flash_ck.rtc.build import compile_kernel
-from flash_ck.rtc.targets import find_target
+from flash_ck.rtc import Problem
+from flash_ck.rtc.pipelines import helpers
+from flash_ck.rtc.toolchain.build import compile_kernel
+from flash_ck.rtc.toolchain.targets import find_target
 from tests.kernels.sample import AMD_TARGETS, IN_CI, spread
 from tests.toolchains import require_compiler, require_program, use_amd_compiler
 

@@ -6,11 +6,10 @@ By default a sample runs in the simulator. With --backend, all rows of those bac
 import itertools
 
 import pytest
-import torch
 
 from flash_ck.backends import kernels
-from flash_ck.rtc.targets import find_target
-from flash_ck.rtc.tiles import TABLES
+from flash_ck.rtc import pipelines
+from flash_ck.rtc.toolchain.targets import find_target
 from tests.kernels.sample import AMD_TARGETS, spread
 from tests.support import layouts
 from tests.support.verify import verify
@@ -34,8 +33,9 @@ VARIANTS = {
 
 def rows(target):
     found = [
-        (op, tier, tiling)
-        for tables in TABLES[find_target(target).family]
+        (op, tier, tiling, f"{pipeline.name} {tiling.name}")
+        for pipeline in pipelines.of(find_target(target))
+        for tables in [pipeline.tables[find_target(target).family]]
         for op, tiers in (("fwd", tables.forward), ("bwd", tables.backward))
         for tier in tiers
         for tiling in tier.tilings
@@ -51,25 +51,25 @@ def pytest_generate_tests(metafunc):
     else:
         cases = [(f"sim:{row[0]}", *row) for row in spread(every, default=9, ci=37)]
     ids = [
-        f"{name}-{op}-d{tier.head_dim}-{tiling.name.replace(' ', ',')}-{variant}"
-        for name, _, op, tier, tiling, variant in cases
+        f"{name}-{op}-d{tier.head_dim}-{row.replace(' ', ',')}-{variant}"
+        for name, _, op, tier, _, row, variant in cases
     ]
-    metafunc.parametrize(("name", "target", "op", "tier", "tiling", "variant"), cases, ids=ids)
+    metafunc.parametrize(("name", "target", "op", "tier", "tiling", "row", "variant"), cases, ids=ids)
 
 
 def target_of(name):
-    return (kernels.for_device(torch.device("cuda")) if name == "gpu" else kernels.for_host(name)).arch
+    return (kernels.for_gpu(0) if name == "gpu" else kernels.for_host(name)).arch
 
 
-def test_row(use_backend, name, target, op, tier, tiling, variant):
+def test_row(use_backend, name, target, op, tier, tiling, row, variant):
     if tiling.shared_kib > find_target(target).shared_kib or (tiling.fp8 and not find_target(target).fp8):
         pytest.skip(f"the row is for others of {target}'s family")
     backend = use_backend(name)
     make_options, less = VARIANTS["causal" if tiling.fp8 or tiling.widens_late else variant]
     # The tile's own loop goes round its stages, and both of its edges are ragged.
-    turns = max(tiling.stages + 1, 3)
+    steps = max(tiling.stages + 1, 3)
     sq, sk = (
-        (tiling.queries + 5, turns * tiling.keys + 7) if op == "fwd" else (turns * tiling.queries + 5, tiling.keys + 7)
+        (tiling.queries + 5, steps * tiling.keys + 7) if op == "fwd" else (steps * tiling.queries + 5, tiling.keys + 7)
     )
     tensors = backend.qkv(1, sq, sk, 2, 1, tier.head_dim - less[0], tier.value_dim - less[1])
     narrow = "qkv" if tiling.fp8 else "kv" if tiling.widens_late else ""
@@ -78,9 +78,9 @@ def test_row(use_backend, name, target, op, tier, tiling, variant):
     def chooser(solutions):
         if (solutions[0].problem.op == "bwd") != (op == "bwd"):
             return solutions[0]
-        return next(solution for solution in solutions if solution.name == tiling.name)
+        return next(solution for solution in solutions if solution.name == row)
 
     with kernels.force(chooser), backend.record() as launched:
         train = {} if op == "bwd" else {"train": ()}
         verify(backend, *tensors, num_splits=1, **train, **make_options(backend, sq, sk))
-    assert (op, tiling.name) in {(solution.problem.op, solution.name) for solution in launched}
+    assert (op, row) in {(solution.problem.op, solution.name) for solution in launched}

@@ -6,8 +6,9 @@ import re
 
 import pytest
 
-from flash_ck.rtc import Problem, simulator
-from flash_ck.rtc.targets import find_target
+from flash_ck.rtc import Problem
+from flash_ck.rtc.toolchain import simulator
+from flash_ck.rtc.toolchain.targets import find_target
 from tests.kernels.sample import AMD_TARGETS, spread
 from tests.toolchains import require_host_compiler
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from flash_ck.backends import kernels
-from flash_ck.rtc import sources
+from flash_ck.rtc.toolchain import sources
 from tests.kernels.sample import spread
 from tests.support.verify import same_bits, verify
 from tests.toolchains import missing, require_program

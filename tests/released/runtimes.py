@@ -5,8 +5,8 @@ import struct
 
 import torch
 
-from flash_ck.rtc import simulator
-from flash_ck.rtc.targets import find_target
+from flash_ck.rtc.toolchain import simulator
+from flash_ck.rtc.toolchain.targets import find_target
 
 
 def _view(tensor):

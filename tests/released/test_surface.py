@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from flash_ck.rtc import sources
+from flash_ck.rtc.toolchain import sources
 from tests.clients.conftest import flash_attn  # noqa: F401 (a fixture)
 from tests.released import surface
 

@@ -13,7 +13,7 @@ int capture_mode, shared_limit;
 
 extern "C" {
 struct {
-  long long context, blocks, shared_bytes, stream, slot;
+  long long context, blocks, shared_bytes, stream, first_int;
 } last_launch;
 
 int cuInit(unsigned) { return 0; }
@@ -41,7 +41,7 @@ int cuModuleLoadData(std::intptr_t* module, const void*) {
 
 int cuModuleGetFunction(std::intptr_t* function, std::intptr_t module, const char* name) {
   *function = module;
-  return std::strcmp(name, "kernel") == 0 ? 0 : kNotFound;
+  return std::strcmp(name, "other") == 0 ? kNotFound : 0;
 }
 
 int cuFuncSetAttribute(std::intptr_t, int attribute, int value) {

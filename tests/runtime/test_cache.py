@@ -8,20 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from flash_ck.rtc import cache
+from flash_ck.rtc.toolchain import cache
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 
 CONTENT = bytes(range(256)) * 64
 
-# The package's __init__ is left out, since eight imports of torch would take longer than the rest of this file.
+# Eight imports of torch would take longer than the rest of this file.
 CHILD = """
-import importlib.util, pathlib, sys, time, types
-package = pathlib.Path(importlib.util.find_spec("flash_ck").origin).parent
-for name, folder in (("flash_ck", package), ("flash_ck.rtc", package / "rtc")):
-    sys.modules[name] = types.ModuleType(name)
-    sys.modules[name].__path__ = [str(folder)]
-from flash_ck.rtc import cache
+import sys, time
+sys.modules["torch"] = None
+from flash_ck.rtc.toolchain import cache
 
 def build(path):
     path.write_bytes(b"half")

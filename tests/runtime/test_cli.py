@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import flash_ck
-from flash_ck import cli, rtc
+from flash_ck import _C, cli, rtc
 from flash_ck.backends import kernels
-from flash_ck.rtc import cache, compilers, tuning
+from flash_ck.rtc import tuning
+from flash_ck.rtc.toolchain import cache, compilers
 from tests.toolchains import require_compiler
 
 TUNE = ["tune", "--op", "fwd", "--batch", "1", "--seqlen", "100", "--heads", "1", "--head-dim", "64"]
@@ -83,6 +84,7 @@ def test_later_runs_use_what_tune_stored(device, tuning_file):
     result["solution"] = list(times)[-1]
     tuning_file.write_text(json.dumps(stored))
     tuning._winners.cache_clear()
+    _C.forget_choices()
     q = torch.randn(3, 97, 1, 64, dtype=torch.bfloat16, device=device)
     with kernels.record() as launched:
         flash_ck.flash_attn_func(q, q, q)
@@ -150,35 +152,20 @@ def test_an_unreadable_file_is_ignored_and_never_overwritten(text, device, tunin
     assert str(tuning_file) in capsys.readouterr().err and tuning_file.read_text() == text
 
 
-def test_a_compiled_cache_serves_calls_with_no_compiler(tmp_path, monkeypatch, capsys):
+def test_a_compiled_cache_serves_calls_until_it_is_cleared(idle_gpu, tmp_path, monkeypatch, capsys):
     require_compiler("sm_80")
     monkeypatch.setenv("FLASH_CK_CACHE_DIR", str(tmp_path))
     assert cli.main(["compile", "--target", "sm_80", "--head-dim", "16", "--features", "dropout"]) == 0
-
-    # The simulator's backend plans the calls, and so tells which kernels they need.
-    class Planned(Exception):
-        pass
-
-    needed = []
-
-    def load(wanted):
-        needed.extend(wanted)
-        raise Planned
-
-    backend = kernels.Kernels(kernels.Simulated("sm_80"))
-    monkeypatch.setattr(backend.device, "load", load)
-    monkeypatch.setattr(flash_ck.backends, "select", lambda _: backend)
-    for length in (1, 40, 700):
-        q = torch.zeros(1, length, 2, 16, dtype=torch.bfloat16)
-        with pytest.raises(Planned):
-            flash_ck.flash_attn_func(q, q, q, dropout_p=0.5, return_attn_probs=True)
-    needed += rtc.Problem(op="bwd", dtype="bfloat16", head_dim=16, dropout=True).solutions("sm_80")[0].kernels
 
     def no_compiler(arch):
         raise rtc.CompilerNotFound("none")
 
     monkeypatch.setattr(compilers, "compiler_for", no_compiler)
-    assert len(set(needed)) == 7 and all(kernel.compile("sm_80").code for kernel in needed)
+    needed = idle_gpu("sm_80", compiles=True).kernels
+    for length in (1, 40, 700):
+        q = torch.zeros(1, length, 2, 16, dtype=torch.bfloat16, requires_grad=True)
+        flash_ck.flash_attn_func(q, q, q, dropout_p=0.5, return_attn_probs=True)[0].sum().backward()
+    assert len(needed) == 7
 
     (stranger := tmp_path / "v1" / "notes" / "mine" / "to-keep").parent.mkdir(parents=True)
     stranger.touch()

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from flash_ck.rtc import compilers, libraries, sources
-from flash_ck.rtc.build import compile_kernel
+from flash_ck.rtc.toolchain import compilers, libraries, sources
+from flash_ck.rtc.toolchain.build import compile_kernel
 from tests.toolchains import require_compiler, require_program, use_amd_compiler
 
 pytestmark = pytest.mark.usefixtures("cache_folder")

@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from flash_ck import _C
-from flash_ck.rtc import libraries
-from flash_ck.rtc.build import compile_kernel
+from flash_ck.rtc.toolchain import libraries
+from flash_ck.rtc.toolchain.build import compile_kernel
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -27,8 +26,8 @@ def load(device=0):
 
 
 def add(kernel, out, step, threads=1):
-    launch = _C.Launch(kernel, 1, threads, struct.pack("Pii", 0, step, 0), [(0, 0)], [], 12)
-    _C.launch([launch], torch.cuda.current_stream(out.device).cuda_stream, [out.data_ptr()])
+    stream = torch.cuda.current_stream(out.device).cuda_stream
+    kernel.launch(struct.pack("Pii", out.data_ptr(), step, kernel.counter_slot(stream)), 1, threads, stream)
 
 
 def test_a_new_thread_launches_on_any_device():

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from flash_ck import _C
-from flash_ck.rtc import libraries
+from flash_ck.rtc.toolchain import libraries
 
 
 @pytest.fixture

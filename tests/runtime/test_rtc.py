@@ -94,5 +94,16 @@ def test_export_needs_no_gpu(tmp_path):
 def test_launch_without_torch(tmp_path):
     from flash_ck.backends import kernels
 
-    example("export", kernels.for_device(torch.device("cuda", 0)).arch, tmp_path)
+    example("export", kernels.for_gpu(0).arch, tmp_path)
     assert "torch imported: False" in example("launch", tmp_path)
+
+
+def test_it_compiles_where_torch_is_absent():
+    require_compiler("gfx942")
+    program = """
+import sys
+sys.modules["torch"] = None
+from flash_ck import rtc
+print(len(rtc.Problem(op="fwd", dtype="float16", head_dim=64).solutions("gfx942")[0].kernels[0].compile("gfx942").code))
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program])) > 1000

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/language.h"
-#include "params.h"
+#include "sizes.h"
 
 namespace flash_ck {
 

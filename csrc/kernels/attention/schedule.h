@@ -6,11 +6,9 @@
 
 namespace flash_ck {
 
-// A varlen batch numbers its tiles without a prefix sum. Each sequence starts at this slot, which leaves it room for
-// all of its tiles and at most one empty one.
 DEVICE int first_slot(const Sequences& side, int batch, int index, int tile_tokens) {
-  return side.offsets ? u32(boundary(side, batch, index)) / tile_tokens + index + 1
-                      : index * ceil_div(side.tokens, tile_tokens);
+  return side.offsets ? first_packed_slot(boundary(side, batch, index), index, tile_tokens)
+                      : index * dense_slots(side.tokens, tile_tokens);
 }
 
 // The sequence that owns a slot. Each lane tries one candidate, so a batch of a thousand takes two rounds of loads.
@@ -33,29 +31,29 @@ struct Item {
 };
 
 // Items go through the heads in sweeps, few enough for their keys and values to stay in the L2; a sweep deals one tile
-// of each of its heads, then the next. Blocks go round kDies dies in turn, and each die gets neighbouring heads.
-template <int kDies>
+// of each of its heads, then the next. Blocks go round kXcds dies in turn, and each die gets neighbouring heads.
+template <int kXcds>
 DEVICE Item deal(u32 item, u32 heads, u32 tiles, u32 heads_per_sweep) {
   const u32 first_head = item / tiles / heads_per_sweep * heads_per_sweep;
   const u32 width = min(heads_per_sweep, heads - first_head), rest = item - first_head * tiles;
   u32 head = rest % width;
-  if (kDies > 1 && width % kDies == 0) head = head % kDies * (width / kDies) + head / kDies;
+  if (kXcds > 1 && width % kXcds == 0) head = head % kXcds * (width / kXcds) + head / kXcds;
   return {0, int(first_head + head), int(rest / width), int(tiles)};
 }
 
 // All lanes of a wave call this together. `batch_first` puts one head's batch entries side by side.
-template <int kDies>
+template <int kXcds>
 DEVICE Item find_item(const Sequences& side, int batch, int heads, int heads_per_sweep, int tile_tokens, u32 item,
                       bool batch_first = false) {
   if (!side.offsets) {
-    const Item dealt = deal<kDies>(item, batch * heads, ceil_div(side.tokens, tile_tokens), heads_per_sweep);
+    const Item dealt = deal<kXcds>(item, batch * heads, dense_slots(side.tokens, tile_tokens), heads_per_sweep);
     const u32 minor = batch_first ? batch : heads, high = dealt.head / minor, low = dealt.head % minor;
     return {int(batch_first ? low : high), int(batch_first ? high : low), dealt.tile, dealt.tiles};
   }
   const int slot = item / heads, sequence = sequence_of_slot(side, batch, slot, tile_tokens);
   const Range slots{first_slot(side, batch, sequence, tile_tokens), first_slot(side, batch, sequence + 1, tile_tokens)};
   if (!slots.contains(slot)) return {sequence, 0, 0, 0};  // the offsets are out of order
-  const Item dealt = deal<kDies>(item - slots.begin * heads, heads, slots.size(), heads_per_sweep);
+  const Item dealt = deal<kXcds>(item - slots.begin * heads, heads, slots.size(), heads_per_sweep);
   return {sequence, dealt.head, dealt.tile, dealt.tiles};
 }
 
@@ -133,7 +131,7 @@ struct ForwardWork {
     // A launch for a batch's short sequences has one tile for each, and so need not search.
     const bool one_tile = params.max_queries <= kTileQueries;
     Item item = one_tile ? Item{int(index / heads) - 1, int(index % heads), 0, 1}
-                         : find_item<Config::kDies>(params.queries, params.batch, heads, params.heads_per_sweep,
+                         : find_item<Config::kXcds>(params.queries, params.batch, heads, params.heads_per_sweep,
                                                     kTileQueries, index, params.batch_first);
     if (Config::kFewQueries && !alike && (one_tile || !params.queries.offsets))
       item.sequence = longest_first(params.keys, params.batch, item.sequence);
@@ -168,7 +166,7 @@ struct BackwardWork {
   DEVICE Range keys() const { return {first_key, first_key + Config::kKeys}; }
 
   static DEVICE BackwardWork find(const AttentionParams& params, u32 index) {
-    const Item item = find_item<Config::kDies>(params.keys, params.batch, params.kv_heads * params.splits,
+    const Item item = find_item<Config::kXcds>(params.keys, params.batch, params.kv_heads * params.splits,
                                                params.heads_per_sweep, Config::kKeys, index, params.batch_first);
     const int group = u32(params.heads) / params.kv_heads;
     BackwardWork work;

@@ -14,7 +14,7 @@ struct Append {
   using T = typename Config::Element;
   using Stored = typename Config::CacheElement;
   using Angle = typename Config::Angle;
-  static constexpr int kThreads = 256, kOccupancy = 1;
+  static constexpr int kThreads = kHelperThreads, kOccupancy = 1;
   static constexpr int kRotated = Config::kRotaryDim;
 
   struct Row {

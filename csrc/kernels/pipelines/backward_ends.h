@@ -13,7 +13,7 @@ struct QueryTileKernel {
   using Params = AttentionParams;
   using Shared = None;
   using T = typename Config::Element;
-  static constexpr int kThreads = 256, kOccupancy = 1;
+  static constexpr int kThreads = kHelperThreads, kOccupancy = 1;
 
   struct Tile {
     Span queries;
@@ -88,7 +88,7 @@ struct BackwardPrepare : QueryTileKernel<Config> {
 
     for (int i = thread_index(); i < Config::kQueries * workspace.kDqColumns / 4; i += Base::kThreads)
       reinterpret_cast<Words<4>*>(workspace.dq().origin)[i] = Words<4>{};
-    if (params.turns && thread_index() < workspace.kTurnstiles) workspace.turns()[thread_index()] = 0;
+    if (params.turns && thread_index() < kTurnstiles) workspace.turns()[thread_index()] = 0;
   }
 };
 

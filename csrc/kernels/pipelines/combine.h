@@ -14,8 +14,10 @@ struct Combine {
   using Shared = None;
   using Output = typename Config::Output;
   using Cell = Vector<float, 4>;
-  static constexpr int kThreads = 256, kOccupancy = 1;
-  static constexpr int kLaneSplits = 8, kMostLanes = 16, kCells = ceil_div(Config::kValueDim, 4);
+  static constexpr int kThreads = kHelperThreads, kOccupancy = 1;
+  static constexpr int kLaneSplits = kCombineSplits, kMostLanes = kMaxSplits / kLaneSplits;
+  static constexpr int kCells = ceil_div(Config::kValueDim, kCombineColumns);
+  static_assert(sizeof(Cell) == kCombineColumns * sizeof(float));
 
   template <int kStride = 1, class Merge>
   static DEVICE float across_splits(float x, int lanes, Merge merge) {
@@ -76,7 +78,7 @@ struct Combine {
     for (int j = 0; j < 4; ++j) sums[j] = sum(sums[j]) * (total == 0 ? 0 : fast_reciprocal(total));
 
     if (!exists || first_split != 0) return;
-    if (column == 0) {
+    if (column == 0 && params.lse.data) {
       const Lse lse = total == 0 ? Lse{} : Lse::of(top, fast_log2(total));
       float* stored = span.token<float>(params.lse, head, query);
       *stored = lse.value;

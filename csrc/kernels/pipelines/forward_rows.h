@@ -93,7 +93,7 @@ class ForwardRows {
       const auto totals = softmax_.template finish<kPresent<Sink>>(r, sink(r));
       normalisers.of[r] = totals.normaliser * gain;
       float* lse = destination<float>(params_.lse, r);
-      if (!lse || Scores::lane_column() != 0) continue;
+      if (!params_.lse.data || !lse || Scores::lane_column() != 0) continue;
       const Lse total = is_live(r) ? totals.lse : Lse{};
       *lse = total.value;
       if (params_.lse_remainder) *beside(lse, params_.lse, params_.lse_remainder) = total.remainder;

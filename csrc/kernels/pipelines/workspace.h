@@ -49,8 +49,8 @@ struct Turnstile {
 template <class Config>
 class Workspace {
  public:
-  static constexpr int kDqColumns = round_up(Config::kHeadDim, 32);
-  static constexpr int kTurnstiles = 8;  // one for each wave of a block
+  static constexpr int kDqColumns = dq_columns(Config::kHeadDim);
+  static_assert(sizeof(Statistics<Config>) == 4 * statistics_words(Config::kFoldsStatistics) * Config::kQueries);
 
   DEVICE Workspace(const AttentionParams& params, int slot, int head)
       : params_(params), tile_(i64(slot) * params.heads + head) {}
@@ -61,7 +61,7 @@ class Workspace {
   DEVICE BlockedSums<Config::kBlockSize, kDqColumns> dq() const {
     return {params_.dq_sums + tile_ * (Config::kQueries * kDqColumns)};
   }
-  DEVICE int* turns() const { return params_.turns + (1 + tile_) * kTurnstiles; }  // after the tickets' counter
+  DEVICE int* turns() const { return params_.turns + first_turnstile(tile_); }
 
  private:
   const AttentionParams& params_;

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from flash_ck.backends.blockwise import attention, cache
-from flash_ck.backends.calls import Append, Attention, Gradients
+from flash_ck.backends.protocol import Append, Gradients
+from flash_ck.call import Attention
+from flash_ck.checks import lse_dtype
 
 
 @contextmanager
@@ -18,12 +20,18 @@ def _as_a_kernel() -> Iterator[None]:
 
 
 class Blockwise:
-    """Implements `calls.Backend`."""
+    """Implements `protocol.Backend`."""
 
     @_as_a_kernel()
     def forward(
-        self, call: Attention, out: Tensor, lse: Tensor, lse_remainder: Tensor | None, random_bytes: Tensor | None
+        self,
+        call: Attention,
+        out: Tensor,
+        lse: Tensor | None,
+        lse_remainder: Tensor | None,
+        random_bytes: Tensor | None,
     ) -> None:
+        lse = torch.empty_like(call.q[..., 0].mT, dtype=lse_dtype(call.q)) if lse is None else lse
         attention.forward(
             call, out, lse, torch.empty_like(lse) if lse_remainder is None else lse_remainder, random_bytes
         )

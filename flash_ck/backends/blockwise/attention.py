@@ -8,7 +8,8 @@ from torch import Tensor
 
 from flash_ck.backends.blockwise import dropout
 from flash_ck.backends.blockwise.sequence import KEY_TILE, QUERY_TILE, Span, positions, spans, tiles
-from flash_ck.backends.calls import Attention, Gradients
+from flash_ck.backends.protocol import Gradients
+from flash_ck.call import Attention
 from flash_ck.mods import interpreter, program
 
 # Below this an LSE is exact enough, and a backward pass gives the same bits with its remainder as without.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flash_ck.backends.calls import Append
+from flash_ck.backends.protocol import Append
 
 
 def _widen(x: Tensor) -> Tensor:

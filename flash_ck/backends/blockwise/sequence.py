@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flash_ck.backends.calls import Attention
+from flash_ck.call import Attention
 
 # Large enough that PyTorch's time per operation is small beside the products; a head's scores still fit the L2.
 QUERY_TILE, KEY_TILE = 128, 512

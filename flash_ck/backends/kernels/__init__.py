@@ -2,18 +2,17 @@
 
 import functools
 
-import torch
-
 from flash_ck.backends.kernels.backend import Kernels
-from flash_ck.backends.kernels.choice import force, record
-from flash_ck.backends.kernels.devices import Gpu, HipOnHost, Simulated
+from flash_ck.backends.kernels.catalogue import force, record
+from flash_ck.backends.kernels.devices import Gpu, Simulated
+from flash_ck.backends.kernels.hip_on_host import HipOnHost
 
-__all__ = ["Kernels", "for_device", "for_host", "force", "record"]
+__all__ = ["Kernels", "for_gpu", "for_host", "force", "record"]
 
 
 @functools.cache
-def for_device(device: torch.device) -> Kernels:
-    return Kernels(Gpu(torch.cuda.current_device() if device.index is None else device.index))
+def for_gpu(index: int) -> Kernels:
+    return Kernels(Gpu(index))
 
 
 @functools.cache

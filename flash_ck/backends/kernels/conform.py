@@ -1,14 +1,15 @@
 """The kernels want rows of whole, aligned 16-byte cells, and packed int32 indices. Other tensors are copied to suit."""
 
-import math
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from flash_ck.backends.calls import Append, Attention
-from flash_ck.rtc.kernel import dtype_name
-from flash_ck.rtc.targets import Target
+from flash_ck import _C
+from flash_ck.backends.protocol import Append
+from flash_ck.call import Attention
+from flash_ck.rtc.toolchain.kernel import dtype_name
+from flash_ck.rtc.toolchain.targets import Target
 
 _CELL_BYTES = 16
 _MAX_COPY = 4  # of a cache, in sizes of q
@@ -31,17 +32,8 @@ def padded_dim(dim: int, itemsize: int) -> int:
     return -(-dim // cell) * cell
 
 
-def _is_near(tensor: Tensor) -> bool:
-    """The kernels multiply a token's index by a 32-bit stride."""
-    return tensor.size(-3) <= 1 or tensor.stride(-3) * tensor.itemsize < 2**32
-
-
 def _fits(tensor: Tensor, columns: int) -> bool:
-    strides = [
-        stride * tensor.itemsize for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1
-    ]
-    aligned = not any(offset % _CELL_BYTES for offset in (tensor.data_ptr(), *strides))
-    return tensor.size(-1) == columns and tensor.stride(-1) == 1 and aligned and _is_near(tensor)
+    return tensor.size(-1) == columns and _C.load_bytes(tensor) == _CELL_BYTES
 
 
 def readable(tensor: Tensor, columns: int) -> Tensor:
@@ -84,22 +76,6 @@ def check_dtype(q: Tensor, target: Target) -> None:
         raise ValueError(reason)
 
 
-def load_bytes(tensor: Tensor, columns: int) -> int:
-    """How much of a row of k or v one load can take, where the kernel's rows have so many columns."""
-    if _fits(tensor, columns):
-        return _CELL_BYTES
-    if tensor.stride(-1) != 1:
-        return tensor.itemsize
-    runs = [tensor.size(-1), *(by for size, by in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1)]
-    return math.gcd(_CELL_BYTES // 2, tensor.data_ptr(), *(run * tensor.itemsize for run in runs))
-
-
-def is_column_major(call: Attention) -> bool:
-    v = call.v
-    whole = v.itemsize == 2 and v.size(-1) == padded_dim(v.size(-1), 2)
-    return v.stride(-3) == 1 and v.stride(-1) != 1 and whole and call.block_table is None
-
-
 def _reads_in_place(call: Attention) -> bool:
     """Small loads are slower than a copy, but a copy takes all of a cache, however few of its keys are read."""
     chooses = (call.block_table, call.seqused_k, call.cache_batch_idx, call.leftpad_k)
@@ -112,9 +88,10 @@ def _reads_in_place(call: Attention) -> bool:
 def attention(call: Attention, *, forward: bool) -> Attention:
     head_dim, value_dim = (padded_dim(t.size(-1), call.k.itemsize) for t in (call.q, call.v))
     k, v, in_place = call.k, call.v, forward and _reads_in_place(call)
+    transposes = forward and call.block_table is None and _C.is_column_major(v)
     return indices(call)._replace(
         q=readable(call.q, head_dim),
-        k=k if in_place and _is_near(k) else readable(k, head_dim),
-        v=v if (in_place and _is_near(v)) or (forward and is_column_major(call)) else readable(v, value_dim),
+        k=k if in_place and _C.load_bytes(k) else readable(k, head_dim),
+        v=v if (in_place and _C.load_bytes(v)) or transposes else readable(v, value_dim),
         rng_state=None if call.rng_state is None else call.rng_state.contiguous(),
     )

@@ -69,12 +69,15 @@ def attention(
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options: dict[str, Any] = {"dropout_p": dropout, "softmax_scale": scaling, "window_size": pattern.window}
-    options |= {"softcap": softcap, "learnable_sink": s_aux, "deterministic": bool(deterministic), "return_lse": True}
+    options |= {"softcap": softcap, "learnable_sink": s_aux, "deterministic": bool(deterministic)}
     if lengths is not None and bias is None and pattern.attn_mask is None and pattern.live_keys is None:
         out, lse = _attend_packed(q, k, v, lengths, (max_length_q, max_length_k), options)
     else:
         options |= {"bias": bias, "attn_mask": pattern.attn_mask, "seqused_k": pattern.live_keys}
-        out, lse = flash_attn_func(q, k, v, mask_mod=packing.same_document(pattern, lengths), **options)
+        options["mask_mod"] = packing.same_document(pattern, lengths)
+        if sinks is None:
+            return flash_attn_func(q, k, v, **options), None
+        out, lse = flash_attn_func(q, k, v, return_lse=True, **options)
     if sinks is not None:  # (batch, heads, queries, 1): one more logit for each query
         out = (out * (lse.unsqueeze(-1) - sinks).sigmoid().transpose(1, 2)).to(out.dtype)
     return out, None
@@ -122,5 +125,5 @@ def _attend_packed(
     # The longest lengths only guide tuning, so a tensor is not worth waiting for.
     longest_q, longest_k = (n if isinstance(n, int) else x.shape[1] for n, x in zip(longest, (q, k), strict=True))
     tokens = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
-    out, lse = flash_attn_varlen_func(*tokens, *lengths, longest_q, longest_k, **options)
+    out, lse = flash_attn_varlen_func(*tokens, *lengths, longest_q, longest_k, return_lse=True, **options)
     return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)

@@ -183,10 +183,10 @@ class HopperForward {
   // Warpgroups that take turns at the tensor cores keep their softmaxes apart, so that each hides under the others'
   // products.
   DEVICE void take_turn() const {
-    if constexpr (Config::kTakesTurns) named_sync(kTurnBarriers + group_, 2 * kGroupThreads);
+    if constexpr (Config::kPingPong) named_sync(kTurnBarriers + group_, 2 * kGroupThreads);
   }
   DEVICE void pass_turn() const {
-    if constexpr (Config::kTakesTurns)
+    if constexpr (Config::kPingPong)
       named_arrive(kTurnBarriers + (group_ == kGroups - 1 ? 0 : group_ + 1), 2 * kGroupThreads);
   }
 

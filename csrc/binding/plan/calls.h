@@ -1,0 +1,62 @@
+// The calls of flash_ck/backends/protocol.py, whose fields these have.
+#pragma once
+
+#include <algorithm>
+
+#include "binding/plan/tensor.h"
+#include "binding/plan/tiles.h"
+
+namespace flash_ck::binding {
+
+inline int saturate(i64 x) { return std::min<i64>(x, kUnlimited); }
+
+// The fields that a plan depends on. The others are in `params` already.
+struct Attention {
+  const Tensor &q, &k, &v;
+  const Tensor &cu_seqlens_q, &cu_seqlens_k, &seqused_q, &seqused_k, &leftpad_k, &cache_batch_idx, &block_table;
+  const Tensor &rng_state, &bias, &attn_mask;
+  i64 max_seqlen_q, max_seqlen_k, num_splits;
+  double dropout_p;
+  AttentionParams& params;
+
+  Sizes sizes() const {
+    const i64 keys = k.empty() ? 0 : k.size(-3) * block_table.size(-1);
+    return {cu_seqlens_q ? cu_seqlens_q.size(-1) - 1 : q.size(-4),
+            q.size(-2),
+            k.size(-2),
+            q.size(-3),
+            keys,
+            q.rank == 3,
+            k.rank == 3};
+  }
+
+  // Guesses at the most queries and keys of one sequence.
+  i64 longest_q() const { return std::min(max_seqlen_q ? max_seqlen_q : kUnlimited, q.size(-3)); }
+  i64 longest_k() const { return std::min(max_seqlen_k ? max_seqlen_k : kUnlimited, sizes().keys); }
+
+  // Whether the caller wants a sequence's bits not to depend on its companions. Dropout has one split for another
+  // reason.
+  bool is_batch_invariant() const { return num_splits == 1 && dropout_p == 0; }
+
+  // Whether every kernel can read it as it is, and it has a query to serve.
+  bool conforms() const {
+    const auto indices = {&cu_seqlens_q, &cu_seqlens_k,    &seqused_q,  &seqused_k,
+                          &leftpad_k,    &cache_batch_idx, &block_table};
+    return q.itemsize <= 2 && !q.empty() && sizes().batch > 0 && load_bytes(q) == kCellBytes &&
+           load_bytes(k) == kCellBytes && load_bytes(v) == kCellBytes && rng_state.has_contiguous_rows() &&
+           std::ranges::all_of(indices, [](const Tensor* index) { return is_index(*index); });
+  }
+};
+
+struct Gradients {
+  const Tensor &out, &lse, &lse_remainder, &dout, &dlse, &dq, &dk, &dv, &dbias, &delta;
+  bool deterministic;
+};
+
+struct Append {
+  const Tensor &k_cache, &v_cache, &k, &v, &cache_seqlens, &cache_batch_idx, &block_table, &k_descale, &v_descale;
+  const Tensor &rotary_cos, &rotary_sin, &q;
+  bool queries_advance;
+};
+
+}  // namespace flash_ck::binding

@@ -1,0 +1,137 @@
+// Plans the forward pass: which tiles, how many splits, and the launches that follow.
+#include "binding/plan/planners.h"
+
+namespace flash_ck::binding {
+namespace {
+
+constexpr i64 kAnyLength = 1024;  // its tiles are good for short sequences and long
+
+class ForwardPlanner {
+ public:
+  ForwardPlanner(Plan& plan, Supplier& supplier, const Attention& call, const Outputs& outputs)
+      : plan_(plan), supplier_(supplier), call_(call), outputs_(outputs), sizes_(call.sizes()) {}
+
+  // Serves the sequences whose number of queries is within these bounds, on the tiles for so many `queries`. With an
+  // upper bound, each sequence is one tile.
+  void launch(i64 queries, int min_queries, int max_queries = kUnlimited) {
+    const Tiles& tiles = supplier_.tiles(Op::kForward, queries);
+    const bool one_tile = max_queries != kUnlimited;
+    const i64 head_groups = sizes_.heads / tiles.packed_heads;
+    const i64 slots = one_tile ? sizes_.batch + 2 : sizes_.query_slots(tiles.queries);
+    const i64 head_bytes = call_.longest_k() * (call_.k.size(-1) + call_.v.size(-1)) * call_.k.itemsize;
+
+    AttentionParams& params = call_.params;
+    params.min_queries = min_queries;
+    params.max_queries = max_queries;
+    params.heads_per_sweep = heads_per_sweep(call_, plan_.gpu, head_bytes, head_groups / sizes_.kv_heads);
+    // The partial results of a mixed batch have room for its short sequences alone.
+    params.splits = min_queries ? 1 : call_.num_splits;
+    params.splits_if_alike = 0;
+    if (params.splits == 0) split(tiles, one_tile ? sizes_.batch : slots, one_tile);
+
+    if (params.splits > 1) return launch_split(queries, slots, slots * head_groups * params.splits, one_tile);
+    params.out = outputs_.out.by_token();
+    params.lse = outputs_.lse.by_query();
+    params.lse_remainder = outputs_.lse_remainder.pointer<float>();
+    plan_.add_solution(supplier_.kernels(Op::kForward, queries)[0], tiles, params, slots * head_groups, mapped());
+  }
+
+ private:
+  void split(const Tiles& solution, i64 slots, bool one_tile) {
+    AttentionParams& params = call_.params;
+    if (!one_tile) slots = std::min(slots, sizes_.batch * ceil_div(call_.longest_q(), solution.queries));
+    const i64 tiles = std::max<i64>(slots, 1) * (sizes_.heads / solution.packed_heads);
+    i64 keys = call_.longest_k();
+    if (params.window_left >= 0 && params.window_right >= 0)
+      keys = std::min(keys, i64{params.window_left} + params.window_right + solution.queries);
+    const bool ragged = sizes_.batch > 1 && (call_.seqused_k || call_.cu_seqlens_k || call_.leftpad_k);
+    params.splits = choose_splits(solution, tiles, keys, plan_.gpu.units, ragged);
+    const int if_alike = choose_splits(solution, tiles, keys, plan_.gpu.units, false);
+    if (if_alike < params.splits && call_.seqused_k && !call_.leftpad_k) params.splits_if_alike = if_alike;
+  }
+
+  // The partial results are (split, entry, token, head, column). With one tile a sequence, entry i is sequence i - 1.
+  void launch_split(i64 queries, i64 slots, i64 items, bool one_tile) {
+    AttentionParams& params = call_.params;
+    const std::span<const Entry> kernels = supplier_.kernels(Op::kSplitForward, queries);
+    const i64 entries = one_tile ? slots : sizes_.packed_queries ? 1 : sizes_.batch;
+    const i64 tokens = one_tile ? params.max_queries : sizes_.queries, columns = outputs_.out.size(-1);
+    const i64 rows = entries * tokens * sizes_.heads, lse_bytes = 4 * params.splits * rows;
+    const auto [out, lse, remainder] = supplier_.workspaces({lse_bytes * columns, lse_bytes, lse_bytes});
+    auto partial = [&](void* data, i64 width) {
+      return View{data, tokens * sizes_.heads * width, width, sizes_.heads * width, 1, rows * width};
+    };
+    params.out = partial(out, columns);
+    params.lse = partial(lse, 1);
+    params.lse_remainder = static_cast<float*>(remainder);
+    plan_.add_solution(kernels[0], supplier_.tiles(Op::kSplitForward, queries), params, items, mapped());
+
+    const CombineParams combine{
+        .out_partial = params.out,
+        .lse_partial = params.lse,
+        .out = outputs_.out.by_token(),
+        .lse = outputs_.lse.by_query(),
+        .remainder_partial = params.lse_remainder,
+        .lse_remainder = outputs_.lse_remainder.pointer<float>(),
+        .queries = {.offsets = one_tile ? params.queries.offsets : nullptr, .tokens = params.queries.tokens},
+        .batch = int(one_tile ? sizes_.batch : entries),
+        .heads = params.heads,
+        .splits = params.splits,
+        .max_queries = int(tokens)};
+    plan_combine(plan_, kernels[1], combine, entries, columns);
+  }
+
+  Mapped mapped() const { return {.q = &call_.q, .k = &call_.k, .v = &call_.v, .out = &outputs_.out}; }
+
+  Plan& plan_;
+  Supplier& supplier_;
+  const Attention& call_;
+  const Outputs& outputs_;
+  const Sizes sizes_;
+};
+
+}  // namespace
+
+void plan_forward(Plan& plan, Supplier& supplier, const Attention& call, const Outputs& outputs) {
+  fill_shared(call);
+  call.params.cache = cache_of(call.k, call.cache_batch_idx, call.block_table, call.leftpad_k);
+  const Sizes sizes = call.sizes();
+  // Tiles decide the rounding, so a call that wants the same bits in any batch cannot choose them by the batch.
+  const bool any_length = call.is_batch_invariant() && sizes.packed_queries;
+  const i64 longest = any_length ? kAnyLength : call.longest_q();
+
+  // A batch of requests to a cache mixes long prefills with decodes, and each kind gets a launch with its own tiles.
+  const bool mixed =
+      sizes.packed_queries && !sizes.packed_keys && (any_length || sizes.queries < sizes.batch * longest);
+  ForwardPlanner planner(plan, supplier, call, outputs);
+  int min_queries = 0;
+  if (mixed && call.num_splits <= 1) {
+    if (const int few = supplier.tiles(Op::kForward, 1).queries; longest > few) {
+      planner.launch(1, 0, few);
+      min_queries = few + 1;
+    }
+  }
+  planner.launch(longest, min_queries);
+
+  if (outputs.random_bytes && !outputs.random_bytes.empty()) {
+    call.params.random_bytes = outputs.random_bytes.by_score();
+    call.params.bias_keys = outputs.random_bytes.size(-1);
+    plan.add(supplier.random_bytes_kernel(), call.params, sizes.query_slots(1) * sizes.heads);
+  }
+}
+
+int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ragged) {
+  const i64 one_round = units * solution.resident_blocks;
+  if (!solution.few_queries) return std::clamp<i64>(std::min(one_round / tiles, keys / 512), 1, kMaxSplits);
+  // Few queries are bound by memory, and fastest as one round of blocks, which need no combining if unsplit. But a few
+  // blocks cannot draw the whole bandwidth, so where some would end late, it takes several rounds of short ones.
+  i64 splits = std::max<i64>(std::min(one_round / tiles, keys / 128), 1);
+  const bool ends_thin = tiles * splits < 0.8 * one_round * ceil_div(tiles * splits, one_round);
+  if (ragged || ends_thin) {
+    const int rounds = solution.resident_blocks == 1 && !ends_thin ? 2 : 4;
+    splits = std::max(splits, std::min(rounds * one_round / tiles, keys / 512));
+  }
+  return std::min<i64>(splits, kMaxSplits);
+}
+
+}  // namespace flash_ck::binding

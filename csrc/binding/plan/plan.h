@@ -1,0 +1,61 @@
+// A call's launches. All are planned, and their kernels loaded, before the first one runs.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "binding/driver/kernel.h"
+#include "binding/plan/calls.h"
+
+namespace flash_ck::binding {
+
+struct Gpu {
+  int units;  // compute units, or multiprocessors
+  int wave_size, xcds;
+  i64 l2_bytes;
+  i64 max_grid_threads;
+};
+
+// A kernel, with the size of its blocks.
+struct Entry {
+  std::shared_ptr<Kernel> kernel;
+  int threads;
+};
+
+// The tensors that a solution may want tensor maps of.
+struct Mapped {
+  const Tensor *q, *k, *v, *out, *dout;
+};
+
+class Plan {
+ public:
+  explicit Plan(const Gpu& gpu) : gpu(gpu) { launches_.reserve(3); }
+
+  template <class Params>
+  void add(const Entry& entry, const Params& params, i64 blocks) {
+    check_grid(entry, blocks);
+    if (blocks > 0) launches_.emplace_back(entry, blocks, params);
+  }
+  void add_solution(const Entry& entry, const Tiles& tiles, const AttentionParams& params, i64 items, Mapped mapped);
+
+  void run(Stream stream);
+
+  const Gpu& gpu;
+
+ private:
+  struct Launch {
+    template <class Params>
+    Launch(const Entry& entry, i64 blocks, const Params& params) : entry(entry), blocks(blocks), params(params) {}
+
+    Entry entry;
+    i64 blocks;
+    std::variant<AttentionParams, HopperParams, CombineParams, AppendParams> params;
+    std::vector<std::pair<TensorMap HopperParams::*, TensorMapSpec>> maps;
+  };
+
+  void check_grid(const Entry& entry, i64 blocks) const;
+
+  std::vector<Launch> launches_;
+};
+
+}  // namespace flash_ck::binding

@@ -1,0 +1,47 @@
+// From a call's sizes to its launches. This is arithmetic alone: which kernels there are is the library's business.
+#pragma once
+
+#include <span>
+
+#include "binding/plan/plan.h"
+
+namespace flash_ck::binding {
+
+enum class Op { kForward, kSplitForward, kBackward, kSplitBackward };
+
+// What a planner asks of its caller.
+class Supplier {
+ public:
+  virtual const Tiles& tiles(Op op, i64 queries) = 0;
+  // The solution's own kernels; after those of kSplitForward comes the one that merges the splits.
+  virtual std::span<const Entry> kernels(Op op, i64 queries) = 0;
+  virtual const Entry& random_bytes_kernel() = 0;
+  // Scratch memory of these sizes, which lasts until the launches have run. A size of 0 gives null.
+  virtual std::array<void*, 3> workspaces(const std::array<i64, 3>& bytes) = 0;
+};
+
+struct Outputs {
+  const Tensor &out, &lse, &lse_remainder, &random_bytes;
+};
+
+void plan_forward(Plan& plan, Supplier& supplier, const Attention& call, const Outputs& outputs);
+// With head splits, dk and dv have a first axis of fp32 partial results.
+void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const Gradients& gradients);
+void plan_append(Plan& plan, const Entry& kernel, const Append& call, const Tensor& rotated_q);
+// `params` has its views and its sizes.
+void plan_combine(Plan& plan, const Entry& kernel, CombineParams params, i64 entries, i64 columns);
+
+// How many ways to split `keys`, so that so many tiles fill the GPU.
+int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ragged);
+// Among how many blocks to share out each KV head's query heads.
+int choose_head_splits(const Sizes& sizes, int units);
+
+// What both passes have in their parameters.
+void fill_shared(const Attention& call);
+Cache cache_of(const Tensor& cache, const Tensor& entries, const Tensor& block_table, const Tensor& leftpad);
+// How many heads to deal together. `sharing` of them read the same `head_bytes`, over and over.
+int heads_per_sweep(const Attention& call, const Gpu& gpu, i64 head_bytes, i64 sharing, bool evens_out = false);
+
+constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+}  // namespace flash_ck::binding

@@ -1,0 +1,54 @@
+// What the host needs to know of a solution, and how large that makes a launch.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <optional>
+
+#include "sizes.h"
+
+namespace flash_ck::binding {
+
+// Of one call. Where a side is packed, its count is that of the whole batch's tokens.
+struct Sizes {
+  i64 batch, heads, kv_heads, queries, keys;
+  bool packed_queries, packed_keys;
+
+  // The tiles of one head, empty ones included.
+  i64 query_slots(int tile) const { return slots(queries, packed_queries, tile); }
+  i64 key_slots(int tile) const { return slots(keys, packed_keys, tile); }
+
+ private:
+  i64 slots(i64 tokens, bool packed, int tile) const {
+    return packed ? first_packed_slot(tokens, 0, tile) + batch + 1 : batch * dense_slots(tokens, tile);
+  }
+};
+
+using Box = std::array<std::uint32_t, 4>;  // of a tensor map, along (column, head, token, entry)
+
+struct Tiles {
+  int queries, keys, packed_heads;
+  int head_dim;
+  int resident_blocks;  // about how many a compute unit runs at once
+  bool few_queries;     // whether it is made for decoding, and so is bound by memory
+  bool persistent;      // whether its blocks stay for more work
+  bool folds_statistics, deterministic;
+  std::optional<Box> q_box, k_box, v_box, out_box, dout_box;
+
+  i64 query_tiles(const Sizes& sizes) const { return sizes.query_slots(queries) * (sizes.heads / packed_heads); }
+  i64 key_tiles(const Sizes& sizes) const { return sizes.key_slots(keys) * sizes.kv_heads; }
+
+  // The bytes of `statistics`, `dq_sums` and `turns`.
+  std::array<i64, 3> backward_workspaces(const Sizes& sizes) const {
+    const i64 tiles = query_tiles(sizes), rows = tiles * queries;
+    return {4 * rows * statistics_words(folds_statistics), 4 * rows * dq_columns(head_dim),
+            deterministic ? 4 * first_turnstile(tiles) : 0};
+  }
+};
+
+// Lengths of one class take the same solution. Few queries are told apart, since they choose the tiles for decoding.
+inline i64 key_class(i64 keys) { return std::bit_ceil(std::uint64_t(keys)); }
+inline i64 query_class(i64 queries) { return queries <= 16 ? queries : key_class(queries); }
+
+}  // namespace flash_ck::binding

@@ -1,0 +1,246 @@
+#include "binding/python/launcher.h"
+
+#include <pybind11/stl.h>
+
+#include <cstdlib>
+
+#include "binding/python/calls.h"
+
+namespace flash_ck::binding {
+namespace {
+
+using namespace py::literals;
+
+std::vector<Entry> entries_of(const py::object& loaded) {
+  std::vector<Entry> entries;
+  for (auto& [kernel, threads] : loaded.cast<std::vector<std::pair<std::shared_ptr<Kernel>, int>>>())
+    entries.push_back({kernel, threads});
+  return entries;
+}
+
+// What a call's tensors lie like, as far as kernels are compiled for it. These are fields of a Problem.
+struct Layouts {
+  bool aligned_bias, aligned_mask, column_major_values;
+  char key_load_bytes, value_load_bytes;
+
+  explicit Layouts(const Attention& call)
+      : aligned_bias(has_aligned_runs(call.bias)),
+        aligned_mask(has_aligned_runs(call.attn_mask)),
+        column_major_values(is_column_major(call.v) && !call.block_table),
+        key_load_bytes(load_bytes(call.k)),
+        value_load_bytes(column_major_values ? kCellBytes : load_bytes(call.v)) {}
+
+  py::dict fields() const {
+    return py::dict("aligned_bias"_a = aligned_bias, "aligned_mask"_a = aligned_mask,
+                    "column_major_values"_a = column_major_values, "key_load_bytes"_a = int(key_load_bytes),
+                    "value_load_bytes"_a = int(value_load_bytes));
+  }
+};
+
+}  // namespace
+
+// One call of attention on its way: it supplies the planner, and owns what the launches will use.
+class Launcher::Call : public Supplier {
+ public:
+  Call(Launcher& launcher, py::handle call)
+      : record(call), attention(attention_of(record, params_)), launcher_(launcher) {}
+
+  // Comes before planning.
+  void begin() {
+    launcher_.relocate(record);
+    fill_features(record, params_, [&](py::handle object) { return launcher_.read(object); });
+    record.add_features(signature);
+    const Attention& call = attention;
+    signature.add(Layouts(call), short(call.q.size(-1)), short(call.v.size(-1)), call.q.size(-2) / call.k.size(-2),
+                  call.block_table ? call.k.size(-3) : 0, params_.window_right >= 0, call.is_batch_invariant());
+    for (const char* variable : {"FLASH_CK_PIPELINE", "FLASH_CK_TUNING_FILE"}) {
+      const char* value = std::getenv(variable);
+      signature.add_text(value ? value : "");
+    }
+  }
+
+  const Tiles& tiles(Op op, i64 queries) override { return chosen(op, queries).tiles; }
+
+  std::span<const Entry> kernels(Op op, i64 queries) override {
+    Choice& choice = chosen(op, queries);
+    if (choice.kernels.empty()) {
+      auto loaded = entries_of(launcher_.catalogue_.attr("load")(choice.solution));
+      if (choice.kernels.empty()) choice.kernels = std::move(loaded);  // another thread may have been quicker
+    }
+    for (const py::handle launched : launcher_.records_) launched.attr("append")(choice.solution);
+    return choice.kernels;
+  }
+
+  const Entry& random_bytes_kernel() override {
+    return held_.emplace_back(Op{}, -1, launcher_.helper(Key().add('r'), "random_bytes")).choice->kernels[0];
+  }
+
+  std::array<void*, 3> workspaces(const std::array<i64, 3>& bytes) override {
+    auto padded = [](i64 size) { return ceil_div(size, 256) * 256; };
+    auto allocate = [&](i64 size) { return launcher_.read(workspaces_.emplace_back(launcher_.allocate_(size))).data; };
+    std::array<void*, 3> pointers{};
+    void* next = separate_workspaces ? nullptr : allocate(padded(bytes[0]) + padded(bytes[1]) + padded(bytes[2]));
+    for (int i = 0; i < 3 && bytes[i] > 0; ++i) {
+      pointers[i] = separate_workspaces ? allocate(bytes[i]) : next;
+      next = static_cast<char*>(pointers[i]) + padded(bytes[i]);
+    }
+    return pointers;
+  }
+
+ private:
+  AttentionParams params_{};
+
+ public:
+  Record<Attention> record;
+  const Attention attention;
+  Key signature;
+  std::function<void(py::dict&)> own_fields;  // of the Problem, for what the caller added to the signature
+
+ private:
+  struct Held {
+    Op op;
+    i64 queries;
+    std::shared_ptr<Choice> choice;
+    Held(Op op, i64 queries, std::shared_ptr<Choice> choice) : op(op), queries(queries), choice(std::move(choice)) {}
+  };
+
+  Choice& chosen(Op op, i64 queries) {
+    for (const Held& held : held_) {
+      if (held.op == op && held.queries == queries) return *held.choice;
+    }
+    const i64 seqlen_q = query_class(queries), seqlen_k = key_class(attention.longest_k());
+    auto make = [&] {
+      py::dict fields = Layouts(attention).fields();
+      fields["seqlen_q"] = seqlen_q;
+      fields["seqlen_k"] = seqlen_k;
+      fields["op"] = op == Op::kForward ? "fwd" : op == Op::kSplitForward ? "splitkv" : "bwd";
+      fields["split_heads"] = op == Op::kSplitBackward;
+      if (own_fields) own_fields(fields);
+      const py::tuple found =
+          launcher_.catalogue_.attr("choose")(record.object(), fields, attention.is_batch_invariant());
+      return Choice{found[1].cast<Tiles>(), found[0]};
+    };
+    return *held_.emplace_back(op, queries, launcher_.choice(Key(signature).add(op, seqlen_q, seqlen_k), make)).choice;
+  }
+
+  Launcher& launcher_;
+  std::vector<Held> held_;
+  std::vector<py::object> workspaces_;
+};
+
+Launcher::Launcher(const Gpu& gpu, py::object catalogue, py::object stream, py::object allocate, py::object address_of)
+    : gpu_(gpu),
+      catalogue_(catalogue),
+      stream_(stream),
+      allocate_(allocate),
+      address_of_(address_of),
+      records_(catalogue.attr("records")) {}
+
+bool Launcher::forward(py::handle attention, py::handle out, py::handle lse, py::handle lse_remainder,
+                       py::handle random_bytes, bool as_it_is) {
+  Call call(*this, attention);
+  const Tensor written[] = {read(out), read(lse), read(lse_remainder), read(random_bytes)};
+  if (!as_it_is && !(call.attention.conforms() && load_bytes(written[0]) == kCellBytes)) return false;
+  call.begin();
+  Plan plan(gpu_);
+  plan_forward(plan, call, call.attention, {written[0], written[1], written[2], written[3]});
+  run(plan);
+  return true;
+}
+
+bool Launcher::backward(py::handle attention, py::handle given, bool as_it_is, bool sums_dbias) {
+  Call call(*this, attention);
+  Record<Gradients> record(given);
+  const Gradients gradients = gradients_of(record);
+  if (!as_it_is) {
+    const auto rows = {&gradients.out, &gradients.dout, &gradients.dq, &gradients.dk, &gradients.dv};
+    if (!call.attention.conforms() || gradients.dbias || choose_head_splits(call.attention.sizes(), gpu_.units) > 1 ||
+        !std::ranges::all_of(rows, [](const Tensor* tensor) { return load_bytes(*tensor) == kCellBytes; }))
+      return false;
+  }
+  relocate(record);
+  call.begin();
+  call.signature.add(gradients.deterministic, bool(gradients.dbias), sums_dbias);
+  call.own_fields = [&](py::dict& fields) {
+    fields["deterministic"] = gradients.deterministic;
+    if (gradients.dbias) fields["bias_gradient"] = sums_dbias ? "summed" : "stored";
+  };
+  Plan plan(gpu_);
+  plan_backward(plan, call, call.attention, gradients);
+  run(plan);
+  return true;
+}
+
+bool Launcher::append(py::handle given, py::handle rotated_q) {
+  Record<Append> record(given);
+  const Append call = append_of(record);
+  if (!is_index(call.cache_seqlens) || !is_index(call.cache_batch_idx) || !is_index(call.block_table)) return false;
+  relocate(record);
+  Key key;
+  key.add('a', call.k.size(-1), call.v.size(-1), call.rotary_cos.size(-1), record.number<"rotary_interleaved", bool>());
+  record.add_features(key);
+  Plan plan(gpu_);
+  plan_append(plan, helper(key, "append", given)->kernels[0], call, read(rotated_q));
+  run(plan);
+  return true;
+}
+
+void Launcher::combine(py::handle out_partial, py::handle lse_partial, py::handle out, py::handle lse) {
+  const Tensor parts = read(out_partial), whole = read(out);
+  const CombineParams params{.out_partial = parts.by_token(),
+                             .lse_partial = read(lse_partial).by_query(),
+                             .out = whole.by_token(),
+                             .lse = read(lse).by_query(),
+                             .queries = {.tokens = int(whole.size(-3))},
+                             .batch = int(whole.size(-4)),
+                             .heads = int(whole.size(-2)),
+                             .splits = int(parts.size(-5)),
+                             .max_queries = int(whole.size(-3))};
+  Plan plan(gpu_);
+  plan_combine(plan, helper(Key().add('c', whole.dtype, whole.size(-1)), "combine", out)->kernels[0], params,
+               params.batch, whole.size(-1));
+  run(plan);
+}
+
+int Launcher::head_splits(py::handle call) const {
+  AttentionParams unused;
+  return choose_head_splits(attention_of(Record<Attention>(call), unused).sizes(), gpu_.units);
+}
+
+template <class Make>
+std::shared_ptr<Launcher::Choice> Launcher::choice(const Key& key, Make make) {
+  if (std::exchange(generation_, generation) != generation) choices_.clear();
+  if (const auto found = choices_.find(key.bytes()); found != choices_.end()) return found->second;
+  const int made_in = generation;
+  auto made = std::make_shared<Choice>(make());  // other threads may run meanwhile
+  return made_in == generation ? choices_.try_emplace(key.bytes(), made).first->second : made;
+}
+
+template <class... Arguments>
+std::shared_ptr<Launcher::Choice> Launcher::helper(const Key& key, const char* name, Arguments... arguments) {
+  return choice(key, [&] { return Choice{.kernels = entries_of(catalogue_.attr(name)(arguments...))}; });
+}
+
+Tensor Launcher::read(py::handle object) const {
+  Tensor tensor = read_tensor(object);
+  relocate(object, tensor);
+  return tensor;
+}
+
+void Launcher::relocate(py::handle object, Tensor& tensor) const {
+  if (tensor && !address_of_.is_none()) tensor.data = reinterpret_cast<void*>(address_of_(object).cast<Address>());
+}
+
+template <class Kind>
+void Launcher::relocate(Record<Kind>& record) const {
+  for (int i = 0; i < record.size(); ++i) relocate(record.at(i), record.tensor_at(i));
+}
+
+// A launch blocks while the stream's queue is full, and a simulated one for as long as it runs.
+void Launcher::run(Plan& plan) const {
+  const auto stream = reinterpret_cast<Stream>(stream_().cast<Address>());
+  const py::gil_scoped_release without_gil;
+  plan.run(stream);
+}
+
+}  // namespace flash_ck::binding

@@ -1,0 +1,30 @@
+// The arithmetic that the host and the kernels must agree on: how tiles are numbered, and what each has in a workspace.
+#pragma once
+
+#include "params.h"
+
+namespace flash_ck {
+
+// A head's tiles are numbered by slot. In a dense batch each sequence has this many.
+constexpr int dense_slots(int tokens, int tile_tokens) {
+  return (unsigned(tokens) + tile_tokens - 1) / unsigned(tile_tokens);
+}
+
+// A varlen batch numbers them without a prefix sum. The sequence of this index, whose first token this is, starts at
+// this slot, which leaves it room for all of its tiles and at most one empty one. Indices run from -1 to `batch`, so
+// that the tokens before and after the sequences have tiles too.
+constexpr int first_packed_slot(int first_token, int index, int tile_tokens) {
+  return unsigned(first_token) / tile_tokens + index + 1;
+}
+
+// The backward pass's workspaces, in 4-byte words.
+constexpr int statistics_words(bool folded) { return folded ? 7 : 3; }  // for each query
+constexpr int dq_columns(int head_dim) { return (head_dim + 31) / 32 * 32; }
+constexpr int kTurnstiles = 8;  // for each tile of queries: one for each wave of a block
+constexpr i64 first_turnstile(i64 tile) { return (1 + tile) * kTurnstiles; }  // the tickets' counter comes first
+
+// The small kernels.
+constexpr int kHelperThreads = 256;
+constexpr int kCombineColumns = 4, kCombineSplits = 8;  // that one thread takes
+
+}  // namespace flash_ck

@@ -1,0 +1,147 @@
+"""Which kernels serve each kind of call. The binding asks once for each kind and class of lengths."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from flash_ck import _C
+from flash_ck.backends.kernels import conform
+from flash_ck.backends.kernels.devices import Device
+from flash_ck.backends.protocol import Append
+from flash_ck.call import Attention
+from flash_ck.mods import device_source
+from flash_ck.rtc import Kernel, Problem, Solution, tuning, variants
+from flash_ck.rtc.pipelines import helpers
+from flash_ck.rtc.toolchain.kernel import dtype_name
+from flash_ck.rtc.toolchain.log import logger
+
+Chooser = Callable[[list[Solution]], Solution]
+Loaded = list[tuple[_C.Kernel, int]]  # with the threads of each one's blocks
+
+# Globals, and not context variables, because the backward pass runs on autograd's threads.
+_forced: Chooser | None = None
+_records: list[list[Solution]] = []
+
+
+@contextlib.contextmanager
+def force(chooser: Chooser) -> Iterator[None]:
+    """Lets `chooser` pick from each problem's solutions, in all threads. For tuning and tests."""
+    global _forced
+    earlier, _forced = _forced, chooser
+    _C.forget_choices()
+    try:
+        yield
+    finally:
+        _forced = earlier
+        _C.forget_choices()
+
+
+@contextlib.contextmanager
+def record() -> Iterator[list[Solution]]:
+    """Gives a list that receives each solution that any thread launches."""
+    launched: list[Solution] = []
+    _records.append(launched)
+    try:
+        yield launched
+    finally:
+        _records[:] = [other for other in _records if other is not launched]
+
+
+class Catalogue:
+    """Implements `_C.Catalogue`."""
+
+    records = _records
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._foreseen: set[tuple[Problem, int, str | None]] = set()
+
+    def choose(self, call: Attention, fields: dict[str, Any], batch_invariant: bool) -> tuple[Solution, _C.Tiles]:
+        group = call.q.size(-2) // call.k.size(-2)
+        problem = _problem_of(call, fields)
+        problem = replace(problem, packed_heads=variants.packed_heads(problem, group))
+        # A winner is one length's, and the longest sequence of a batch would choose it for all.
+        solution = self._solve(problem, tuned=not batch_invariant, forced=_forced)
+        logger.info("%s on %s: %s", problem, solution.target, solution.name)
+        self._foresee(problem, group)
+        return solution, solution._tiles
+
+    def load(self, solution: Solution) -> Loaded:
+        problem = solution.problem
+        what = f"{problem.op}, {problem.dtype}, head dim {problem.head_dim}: {solution.name}"
+        return self._load(what, *variants.launched_by(solution))
+
+    def append(self, call: Append) -> Loaded:
+        if call.q is not None:
+            conform.check_dtype(call.q, self._device.target)
+        cos = call.rotary_cos
+        kernel = helpers.append(
+            dtype=dtype_name(call.k.dtype),
+            cache_dtype=dtype_name(call.k_cache.dtype),
+            head_dim=call.k.size(-1),
+            value_dim=call.v.size(-1),
+            angle_dtype=None if cos is None else dtype_name(cos.dtype),
+            rotary_dim=0 if cos is None else 2 * cos.size(1),
+            interleaved=call.rotary_interleaved,
+        )
+        return self._load("an append to a cache", kernel)
+
+    def combine(self, out: Tensor) -> Loaded:
+        return self._load("the merging of partial results", helpers.combine(dtype_name(out.dtype), out.size(-1)))
+
+    def random_bytes(self) -> Loaded:
+        return self._load("dropout's bytes", helpers.random_bytes())
+
+    def _load(self, what: str, *kernels: Kernel) -> Loaded:
+        return list(zip(self._device.load(kernels, what), (kernel.threads for kernel in kernels), strict=True))
+
+    def _solve(self, problem: Problem, tuned: bool, forced: Chooser | None = None) -> Solution:
+        """A split call takes the tiles of the whole one."""
+        if (pipeline := os.environ.get("FLASH_CK_PIPELINE")) not in (None, "", "portable"):
+            raise ValueError(f"FLASH_CK_PIPELINE must be 'portable' or unset, got {pipeline!r}")
+        whole = replace(problem, op="fwd") if problem.op == "splitkv" else problem
+        offered = [
+            each for each in whole.solutions(self._device.target.arch) if each.pipeline == pipeline or not pipeline
+        ]
+        winner = tuning.winner(self._device.name, whole) if tuned else None
+        chosen = forced(offered) if forced else next((each for each in offered if each.name == winner), offered[0])
+        return replace(chosen, problem=problem)
+
+    def _foresee(self, problem: Problem, group: int) -> None:
+        """Has the kernels for the call's other lengths built before they are needed."""
+        anew = next(variants.at_any_length(replace(problem, seqlen_k=1), group))
+        if _forced or (kind := (anew, group, os.environ.get("FLASH_CK_PIPELINE"))) in self._foreseen:
+            return
+        self._foreseen.add(kind)
+
+        def kernels() -> Iterator[Kernel]:
+            for variant in variants.at_any_length(problem, group):
+                yield from variants.launched_by(self._solve(variant, tuned=False))
+            for queries, keys in tuning.tuned_lengths(self._device.name):
+                for variant in variants.at_any_length(replace(problem, seqlen_k=keys), group, [queries]):
+                    yield from variants.launched_by(self._solve(variant, tuned=True))
+
+        self._device.foresee(kernels)
+
+
+def _problem_of(call: Attention, fields: dict[str, Any]) -> Problem:
+    fields |= Problem.score_fields(call)
+    if fields["op"] != "bwd":
+        fields |= {
+            "descale": any(descale is not None for descale in (call.q_descale, call.k_descale, call.v_descale)),
+            "sink_dtype": None if call.sink is None else call.sink.dtype,
+            "page_size": 0 if call.block_table is None else call.k.size(1),
+        }
+    return Problem(
+        dtype=call.q.dtype,
+        cache_dtype=call.k.dtype,
+        head_dim=call.q.size(-1),
+        value_dim=conform.padded_dim(call.v.size(-1), call.v.itemsize),
+        mods=device_source(call.mods),
+        causal=call.window_right >= 0,
+        **fields,
+    )

@@ -1,0 +1,66 @@
+"""What an op asks of a backend. Every argument has been checked by the time it gets here."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from flash_ck.call import Attention
+
+
+class Gradients(NamedTuple):
+    """What the backward pass reads beside the problem, and the buffers that it fills."""
+
+    out: Tensor
+    lse: Tensor
+    lse_remainder: Tensor | None
+    dout: Tensor
+    dlse: Tensor | None
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dbias: Tensor | None  # the shape and dtype of the bias
+    delta: Tensor  # fp32, shaped like lse: receives sum(dout * out) - dlse, and 0 at dead tokens
+    deterministic: bool
+
+
+class Append(NamedTuple):
+    """New keys and values on their way into a cache, and the queries that are rotated with them."""
+
+    k_cache: Tensor
+    v_cache: Tensor
+    k: Tensor  # (b, s_new, hk, d); divided by the descale when it is 16-bit and the cache is fp8
+    v: Tensor
+    cache_seqlens: Tensor
+    cache_batch_idx: Tensor | None = None
+    block_table: Tensor | None = None
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    rotary_cos: Tensor | None = None
+    rotary_sin: Tensor | None = None
+    rotary_interleaved: bool = True
+    q: Tensor | None = None  # what will attend: rotated with rotary_cos, and refused now if it would be then
+    queries_advance: bool = False  # query t is rotated at cache_seqlens + t, and not at cache_seqlens
+
+
+class Backend(Protocol):
+    """Each method writes every element of the outputs that it is handed, whatever their strides."""
+
+    def forward(
+        self,
+        call: Attention,
+        out: Tensor,
+        lse: Tensor | None,
+        lse_remainder: Tensor | None,
+        random_bytes: Tensor | None,
+    ) -> None:
+        """`lse_remainder` has the LSE's strides. It is what that lost in rounding, and 0 where that is -inf.
+
+        `random_bytes` is uint8, (b, h, sq, sk) or (h, tq, max_seqlen_k): dropout's draws, 0 at dead tokens.
+        """
+
+    def backward(self, call: Attention, gradients: Gradients) -> None: ...
+
+    def append(self, call: Append, rotated_q: Tensor | None) -> None: ...
+
+    def combine(self, out_partial: Tensor, lse_partial: Tensor, out: Tensor, lse: Tensor) -> None:
+        """(n, b, sq, h, dv) and (n, b, h, sq) into (b, sq, h, dv) and (b, h, sq)."""

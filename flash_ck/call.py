@@ -1,0 +1,232 @@
+"""A call of attention: as it was asked for, and as it is once it has been checked."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flash_ck import checks
+from flash_ck.limits import MAX_HEAD_DIM, MAX_SPLITS
+
+DENSE = ("batch", "seqlen", "heads", "head_dim")
+VARLEN = ("tokens", "heads", "head_dim")
+PAGED = ("pages", "page_size", "heads", "head_dim")
+
+
+class Attention(NamedTuple):
+    """One attention problem: dense, varlen, cached or paged.
+
+    q is (b, sq, h, d), or (tq, h, d) with `cu_seqlens_q`. k and v are (b, sk, hk, d); or (tk, hk, d) with
+    `cu_seqlens_k`; or (pages, page, hk, d) with `block_table`. Any tensor may have any strides and alignment, and
+    index tensors may be int32 or int64.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    # Key j is visible to query i when i + o - window_left <= j <= i + o + window_right. -1 opens a side.
+    window_left: int = -1
+    window_right: int = -1
+    diagonal: int | None = None  # o; None is each sequence's own sk - sq
+    softcap: float = 0.0
+    dropout_p: float = 0.0
+    max_seqlen_q: int = 0  # varlen only: a hint for tuning
+    max_seqlen_k: int = 0  # a hint for tuning; 0 when there is none
+    num_splits: int = 1  # 0 lets the backend choose
+    appended: int = 0  # added to every entry of seqused_k
+    mods: str = ""  # the traced score_mod and mask_mod; empty when there is neither
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None  # with block_table, only its differences count
+    seqused_q: Tensor | None = None
+    seqused_k: Tensor | None = None  # where the live keys end, left padding included
+    leftpad_k: Tensor | None = None  # where they begin: key 0 is this slot
+    cache_batch_idx: Tensor | None = None
+    block_table: Tensor | None = None
+    rng_state: Tensor | None = None  # int64 (2,), present when dropout_p > 0
+    alibi_slopes: Tensor | None = None  # fp32, (h,) or (b, h)
+    bias: Tensor | None = None  # as many axes as (b, h, sq, sk) or (h, tq, max_seqlen_k), each that size or 1
+    attn_mask: Tensor | None = None  # shaped like bias
+    sink: Tensor | None = None  # (h,), fp32 or 16-bit
+    q_descale: Tensor | None = None  # fp32, broadcasts to (b, hk)
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    captured: Sequence[Tensor] = ()  # the tensors that `mods` indexes
+
+    @property
+    def key_slots(self) -> int:
+        """The keys that a batch entry has room for; with packed keys, all of them."""
+        return self.k.shape[-3] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    @property
+    def keep_threshold(self) -> int:
+        """A score survives dropout when its random byte is at most this."""
+        return math.floor(255 * (1 - self.dropout_p))
+
+
+# An Attention is q, k and v, then these scalars, then its optional tensors, then `captured`.
+SCALARS = slice(Attention._fields.index("scale"), Attention._fields.index("cu_seqlens_q"))
+
+# Exported programs name our ops' arguments, so those of the first release keep their places. Each later one, whether
+# it is a field of `Attention` or an op's own, is added to the end of these, with the default that means "as before".
+APPENDED: dict[str, Any] = {"with_remainder": False}
+
+
+class Request(NamedTuple):
+    """A public function's arguments, unchecked. One that a call keeps as it is has its name in `Attention`."""
+
+    function: Literal["dense", "varlen", "kvcache", "unified"]
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    softmax_scale: float | None
+    causal: bool
+    window_size: checks.Window
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    dropout_p: float = 0.0
+    diagonal: str | int = "bottom_right"
+    num_splits: int = 0
+    cu_seqlens_q: Any = None
+    cu_seqlens_k: Tensor | None = None
+    max_seqlen_q: int | Tensor = 0
+    max_seqlen_k: int | Tensor = 0
+    seqused_q: Tensor | None = None
+    seqused_k: Any = None
+    leftpad_k: Tensor | None = None
+    cache_batch_idx: Tensor | None = None
+    block_table: Tensor | None = None
+    appended: int = 0
+    bias: Tensor | None = None
+    attn_mask: Tensor | None = None
+    sink: Tensor | None = None
+    q_descale: checks.Descale = None
+    k_descale: checks.Descale = None
+    v_descale: checks.Descale = None
+    mods: str = ""
+    captured: Sequence[Tensor] = ()
+
+
+def check(request: Request, autocast: torch.dtype | None = None) -> Attention:
+    """It has no seed for dropout yet.
+
+    Its verdicts are remembered. So of a length it may ask only whether it equals another size: see verdicts.h.
+    """
+    q, k, v, block_table = request.q, request.k, request.v, request.block_table
+    is_cache, is_varlen = request.function == "kvcache", request.function in ("varlen", "unified")
+    k_name, v_name = ("k_cache", "v_cache") if is_cache else ("k", "v")
+    if autocast is not None:
+        if not is_cache and block_table is None:
+            k, v = checks.cast(k, autocast), checks.cast(v, autocast)
+        q = checks.cast(q, cache_compute_dtype(k, autocast))
+
+    layout = VARLEN if is_varlen else DENSE
+    kv_layout = layout if block_table is None else PAGED
+    q_shape, k_shape = checks.axes("q", q, layout), checks.axes(k_name, k, kv_layout)
+    _check_shapes(q_shape, k_shape, checks.axes(v_name, v, kv_layout), k_name, v_name)
+    _check_dtypes(q, k, v, k_name, v_name)
+    device, heads, keys = q.device, q_shape[-2], k_shape[1]
+
+    if is_varlen:
+        batch = checks.sequence_count("cu_seqlens_q", request.cu_seqlens_q, device)
+        if request.cu_seqlens_k is not None or block_table is None or request.seqused_k is None:
+            checks.shaped("cu_seqlens_k", request.cu_seqlens_k, checks.INDEX, device, (batch + 1,))
+    else:
+        batch = q_shape[0]
+        if block_table is None and request.cache_batch_idx is None and k_shape[0] != batch:
+            raise ValueError(f"{k_name} must have q's batch size, {batch}, got {k_shape[0]}")
+    max_seqlen_q = checks.max_seqlen("max_seqlen_q", request.max_seqlen_q)
+    max_seqlen_k = checks.max_seqlen("max_seqlen_k", request.max_seqlen_k)
+    if block_table is not None:
+        keys *= _check_paging(block_table, device, batch, k_shape, k_name)
+    for name, index in (
+        ("seqused_q", request.seqused_q),
+        ("cache_seqlens" if is_cache else "seqused_k", request.seqused_k),
+        ("cache_batch_idx", request.cache_batch_idx),
+        ("cache_leftpad", request.leftpad_k),
+    ):
+        if index is not None:
+            checks.shaped(name, index, checks.INDEX, device, (batch,))
+
+    if (slopes := request.alibi_slopes) is not None:
+        checks.tensor("alibi_slopes", slopes, checks.FP32, device)
+        if slopes.shape != ((heads,) if slopes.dim() == 1 else (batch, heads)):
+            raise ValueError(
+                f"alibi_slopes must have shape ({heads},) or ({batch}, {heads}), got {tuple(slopes.shape)}"
+            )
+    floats = checks.FLOAT_OR_DOUBLE if q.dtype == torch.float64 else checks.FLOAT
+    scores = (heads, q_shape[0], max_seqlen_k) if is_varlen else (batch, heads, q_shape[1], keys)
+    bias = checks.per_score("bias", request.bias, floats, device, scores)
+    attn_mask = checks.per_score("attn_mask", request.attn_mask, checks.MASK, device, scores)
+    if request.sink is not None:
+        sink_name = "sinks" if request.function == "unified" else "learnable_sink"
+        checks.shaped(sink_name, request.sink, floats, device, (heads,))
+    q_descale = checks.descale("q_descale", request.q_descale, device, (batch, k_shape[-2]))
+    k_descale = checks.descale("k_descale", request.k_descale, device, (batch, k_shape[-2]))
+    v_descale = checks.descale("v_descale", request.v_descale, device, (batch, k_shape[-2]))
+
+    number = checks.real if q.dtype == torch.float64 else checks.factor
+    scale = q_shape[-1] ** -0.5 if request.softmax_scale is None else number("softmax_scale", request.softmax_scale)
+    softcap = checks.softcap(request.softcap, scale) if request.softcap else 0.0
+    left, right = checks.window(request.window_size)
+    diagonal = checks.diagonal(request.diagonal)
+    num_splits = checks.integer("num_splits", request.num_splits)
+    if not 0 <= num_splits <= MAX_SPLITS:
+        raise ValueError(f"num_splits must be from 0 to {MAX_SPLITS}, got {num_splits}")
+    if dropout_p := checks.real("dropout_p", request.dropout_p):
+        _check_dropout(dropout_p, k, block_table, num_splits)
+
+    return Attention(
+        q, k, v, scale=scale, softcap=softcap, dropout_p=dropout_p, num_splits=1 if dropout_p else num_splits,
+        window_left=left, window_right=0 if request.causal else right, diagonal=diagonal,
+        cu_seqlens_q=request.cu_seqlens_q, cu_seqlens_k=request.cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, seqused_q=request.seqused_q, seqused_k=request.seqused_k,
+        leftpad_k=request.leftpad_k, cache_batch_idx=request.cache_batch_idx, block_table=block_table,
+        appended=request.appended, alibi_slopes=slopes, bias=bias, attn_mask=attn_mask, sink=request.sink,
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, mods=request.mods, captured=request.captured,
+    )  # fmt: skip
+
+
+def cache_compute_dtype(cache: Any, autocast_dtype: torch.dtype) -> torch.dtype:
+    """A cache is never cast, so under autocast the other inputs follow it."""
+    return cache.dtype if isinstance(cache, Tensor) and cache.dtype in checks.FLOAT else autocast_dtype
+
+
+def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, k_name: str, v_name: str) -> None:
+    head_dim, heads, kv_heads = q[-1], q[-2], k[-2]
+    if not 0 < head_dim <= MAX_HEAD_DIM:
+        raise ValueError(f"q must have a head dim from 1 to {MAX_HEAD_DIM}, got {head_dim}")
+    if k[-1] != head_dim:
+        raise ValueError(f"{k_name} must have q's head dim, {head_dim}, got {k[-1]}")
+    if not 0 < v[-1] <= MAX_HEAD_DIM:
+        raise ValueError(f"{v_name} must have a head dim from 1 to {MAX_HEAD_DIM}, got {v[-1]}")
+    if v[0] != k[0] or v[1] != k[1] or v[-2] != kv_heads:
+        raise ValueError(f"{v_name} must have {k_name}'s shape, {tuple(k)}, but for the head dim, got {tuple(v)}")
+    if heads == 0 or kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"q's heads must be a positive multiple of {k_name}'s, got {heads} and {kv_heads}")
+
+
+def _check_dtypes(q: Tensor, k: Tensor, v: Tensor, k_name: str, v_name: str) -> None:
+    checks.tensor("q", q, (*(checks.HALF if q.is_cuda else checks.FLOAT_OR_DOUBLE), *checks.FP8), q.device)
+    checks.tensor(k_name, k, (q.dtype,) if q.dtype in checks.FP8 else (q.dtype, *checks.FP8), q.device)
+    checks.tensor(v_name, v, (k.dtype,), q.device)
+
+
+def _check_paging(block_table: Tensor, device: torch.device, batch: int, k_shape: torch.Size, k_name: str) -> int:
+    """Returns the number of pages that a sequence may have."""
+    checks.tensor("block_table", block_table, checks.INDEX, device)
+    shape = block_table.shape
+    if len(shape) != 2 or shape[0] != batch:
+        raise ValueError(f"block_table must have shape ({batch}, max_pages), got {tuple(shape)}")
+    if k_shape[1] == 0:
+        raise ValueError(f"{k_name} must have a page size of at least 1, got shape {tuple(k_shape)}")
+    return shape[1]
+
+
+def _check_dropout(dropout_p: float, k: Tensor, block_table: Tensor | None, num_splits: int) -> None:
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p}")
+    if block_table is not None or k.dtype in checks.FP8 or num_splits > 1:
+        raise ValueError(f"dropout_p must be 0 with block_table, fp8 inputs or num_splits above 1, got {dropout_p}")

@@ -1,0 +1,143 @@
+"""What a kernel is to compute, as far as that decides which kernel it is: the fields of a Problem."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from flash_ck.limits import MAX_HEAD_DIM
+from flash_ck.rtc.toolchain.kernel import dtype_name
+
+HALVES = ("float16", "bfloat16")
+FP8 = ("float8_e4m3fn", "float8_e4m3fnuz")
+
+_ACCEPTED: dict[str, tuple[object, ...]] = {
+    "op": ("fwd", "splitkv", "bwd"),
+    "dtype": HALVES + FP8,
+    "cache_dtype": HALVES + FP8,
+    "bias_dtype": (None, *HALVES, "float32"),
+    "mask_dtype": (None, "bool", "int8", "uint8", "int32", "int64"),
+    "sink_dtype": (None, *HALVES, "float32"),
+    "key_load_bytes": (1, 2, 4, 8, 16),
+    "value_load_bytes": (1, 2, 4, 8, 16),
+    "bias_gradient": (None, "stored", "summed"),
+}
+
+
+def _of_scores(default: bool | None, argument: str, config: str) -> Any:
+    """A feature that both passes apply to each score: a flag, or with a default of None a tensor's dtype.
+
+    It follows this `argument` of a call, and is this member of a kernel's Config.
+    """
+    return field(default=default, metadata={"argument": argument, "config": config})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    op: str  # "fwd"; "splitkv", which writes fp32 partial results; or "bwd"
+    dtype: object  # of q
+    head_dim: int
+    value_dim: int = 0  # 0 is head_dim
+    cache_dtype: object = None  # of k and v; None is dtype
+
+    softcap: bool = _of_scores(False, "softcap", "kSoftcap")
+    alibi: bool = _of_scores(False, "alibi_slopes", "kAlibi")
+    dropout: bool = _of_scores(False, "dropout_p", "kDropout")
+    descale: bool = False
+    bias_dtype: object = _of_scores(None, "bias", "Bias")
+    mask_dtype: object = _of_scores(None, "attn_mask", "Mask")
+    sink_dtype: object = None
+    aligned_bias: bool = True  # its rows are contiguous, and whole aligned runs of 8 elements
+    aligned_mask: bool = True
+    mods: str = ""  # the C++ of `struct Mods`
+
+    page_size: int = 0  # 0 is not paged
+    column_major_values: bool = False
+    # Below 16, rows need only that alignment, and have `key_columns` or `value_columns` elements. At one element's
+    # size, they may have any stride.
+    key_load_bytes: int = 16
+    value_load_bytes: int = 16
+    packed_heads: int = 1  # how many query heads of one KV head may share a tile
+
+    bias_gradient: str | None = None  # "stored" in the bias's dtype, or "summed" into fp32
+    deterministic: bool = False
+    split_heads: bool = False  # a KV head's query heads are shared out, and dk and dv are fp32 partial results
+
+    # These never change a kernel. They order the solutions, and tell tuning results apart.
+    causal: bool = False
+    seqlen_q: int = 4096
+    seqlen_k: int = 4096
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "value_dim", self.value_dim or self.head_dim)
+        object.__setattr__(self, "cache_dtype", self.cache_dtype or self.dtype)
+        for each in fields(self):
+            name, value = each.name, getattr(self, each.name)
+            if name.endswith("dtype") and value is not None:
+                object.__setattr__(self, name, value := dtype_name(value))
+            if name in _ACCEPTED and value not in _ACCEPTED[name]:
+                raise ValueError(f"{name} must be one of {_ACCEPTED[name]}, got {value!r}")
+        self._check_combination()
+
+    def _check_combination(self) -> None:
+        step = 16 if self.cache_dtype in FP8 else 8
+        for name in ("head_dim", "value_dim"):
+            if (dim := getattr(self, name)) % step or not 0 < dim <= MAX_HEAD_DIM:
+                raise ValueError(f"{name} must be a multiple of {step} up to {MAX_HEAD_DIM}, got {dim}: pad with zeros")
+        if self.cache_dtype != self.dtype and (self.dtype in FP8 or self.cache_dtype in HALVES):
+            raise ValueError(f"cache_dtype must be dtype, or fp8 under a 16-bit dtype, got {self.cache_dtype}")
+        if self.packed_heads < 1 or (self.packed_heads > 1 and self.dropout):
+            raise ValueError(f"packed_heads must be 1 with dropout, and never less, got {self.packed_heads}")
+        if self.page_size < 0:
+            raise ValueError(f"page_size must not be negative, got {self.page_size}")
+        if self.column_major_values and (self.page_size or self.cache_dtype in FP8 or self.value_load_bytes < 16):
+            raise ValueError("column_major_values needs 16-bit values that are not paged, and no value_load_bytes")
+        least = 16 if self.op == "bwd" else 1 if self.cache_dtype in FP8 else 2
+        if (given := min(self.key_load_bytes, self.value_load_bytes)) < least:
+            raise ValueError(f"key_load_bytes and value_load_bytes must be at least {least} here, got {given}")
+        if self.bias_gradient and not self.bias_dtype:
+            raise ValueError("bias_gradient needs a bias_dtype")
+        if self.op == "bwd" and (self.cache_dtype in FP8 or self.page_size or self.column_major_values):
+            raise ValueError('op "bwd" takes no fp8, page_size or column_major_values')
+
+    @property
+    def output_dtype(self) -> object:
+        return "bfloat16" if self.dtype in FP8 else self.dtype
+
+    @property
+    def loads_pieces(self) -> bool:
+        return min(self.key_load_bytes, self.value_load_bytes) < 16
+
+    @property
+    def reworks_values(self) -> bool:
+        """Whether they are widened, transposed or pieced together on their way."""
+        return self.cache_dtype in FP8 or self.column_major_values or self.loads_pieces
+
+    @property
+    def bytes_held(self) -> int:
+        """Roughly what the features keep in registers for each score. A load fills at least a register."""
+
+        def loaded(dtype: object, aligned: bool) -> int:
+            if dtype is None:
+                return 0
+            itemsize = {"float32": 4, "int32": 4, "int64": 8}.get(str(dtype), 2)
+            return itemsize if aligned and self.op != "bwd" else max(itemsize, 4)
+
+        pairwise = loaded(self.bias_dtype, self.aligned_bias) + loaded(self.mask_dtype, self.aligned_mask)
+        return pairwise + self.dropout + bool(self.mods) + (self.softcap and self.op == "bwd")
+
+    @classmethod
+    def score_fields(cls, call: Any) -> dict[str, Any]:
+        """The fields that follow a call's arguments, each of which is a number, a tensor or None."""
+        found = {}
+        for each in (each for each in fields(cls) if each.metadata):
+            given = getattr(call, each.metadata["argument"])
+            dtype = getattr(given, "dtype", None)
+            found[each.name] = dtype if each.default is None else dtype is not None or bool(given)
+        return found
+
+    def score_config(self) -> tuple[dict[str, object], dict[str, int]]:
+        """Their types and values in a kernel's Config."""
+        types: dict[str, object] = {}
+        values: dict[str, Any] = {"kAlignedBias": self.aligned_bias, "kAlignedMask": self.aligned_mask}
+        for each in (each for each in fields(self) if each.metadata):
+            (types if each.default is None else values)[each.metadata["config"]] = getattr(self, each.name)
+        return types, values

@@ -1,0 +1,56 @@
+"""The pipeline on wgmma and TMA: a producer warpgroup, and one to four consumers."""
+
+import math
+from typing import ClassVar
+
+from flash_ck.rtc.pipelines import nvidia_tiles
+from flash_ck.rtc.pipelines.features import FP8, Features
+from flash_ck.rtc.pipelines.pipeline import Box, Pipeline
+from flash_ck.rtc.pipelines.tiling import Tiling
+from flash_ck.rtc.toolchain.targets import Target
+
+_GROUP_THREADS, _GROUP_ROWS = 128, 64  # of a warpgroup
+_SWIZZLE_BYTES, _SWIZZLE_ROWS = 128, 8  # what TMA loads must be whole periods of its swizzle
+_STORED_ROWS = 16  # a wave stores its own
+
+
+class Hopper(Pipeline):
+    name, params, persistent = "hopper", "HopperParams", True
+    tables: ClassVar = {"hopper": nvidia_tiles.HOPPER}
+
+    def threads(self, problem: Features, target: Target, tiling: Tiling) -> int:
+        consumers = 2 if problem.op == "bwd" else tiling.queries // _GROUP_ROWS
+        return _GROUP_THREADS * (1 + consumers)
+
+    def resident_blocks(self, tiling: Tiling) -> int:
+        return 1
+
+    def folds_statistics(self, problem: Features) -> bool:
+        # That takes eight registers, which beside a bias or mask wide heads do not have: spills cost them a fifth.
+        return not ((problem.bias_dtype or problem.mask_dtype) and max(problem.head_dim, problem.value_dim) > 128)
+
+    def tensor_boxes(self, problem: Features, tiling: Tiling) -> dict[str, Box]:
+        columns, heads = _SWIZZLE_BYTES // (1 if problem.dtype in FP8 else 2), tiling.packed_heads(problem)
+        keys = (columns, 1, math.gcd(tiling.keys, problem.page_size), 1)
+        boxes = {"q": (columns, heads, tiling.queries // heads, 1), "k": keys, "v": keys}
+        if problem.op == "bwd":
+            boxes["dout"] = boxes["q"]
+        if _stages_output(problem, tiling):
+            boxes["out"] = (_SWIZZLE_BYTES // 2, 1, _STORED_ROWS, 1)
+        return boxes
+
+    def _own_refusal(self, problem: Features, tiling: Tiling) -> str | None:
+        if problem.cache_dtype != problem.dtype:
+            return "TMA cannot widen an fp8 cache"
+        if problem.page_size % _SWIZZLE_ROWS:
+            return f"TMA needs pages of a multiple of {_SWIZZLE_ROWS} tokens"
+        if problem.column_major_values or problem.loads_pieces:
+            return "TMA needs rows of whole, aligned 16-byte cells"
+        return None
+
+    def _own_config(self, problem: Features, tiling: Tiling) -> dict[str, int]:
+        return {"kStagesOutput": _stages_output(problem, tiling), "kPingPong": tiling.ping_pong}
+
+
+def _stages_output(problem: Features, tiling: Tiling) -> bool:
+    return tiling.stages_output and problem.op == "fwd" and tiling.packed_heads(problem) == 1

@@ -1,0 +1,105 @@
+"""Tile tables for NVIDIA. The choices were timed on an H200; other cards take the same rows where they fit."""
+
+from functools import partial
+
+from flash_ck.rtc.pipelines.tiling import DECODE, LIGHT, PLAIN, SHORT, Suits, Tables, Tiling, tier
+
+_streamed = partial(Tiling, stages=2, asynchronous=True)
+_held = partial(_streamed, queries_in_registers=True)
+# A block of one wave needs no barrier between waves, and four of them keep an SM's share of the memory busy.
+_decode = partial(_held, queries=16, waves=1, stages=3, suits=DECODE)
+# Widening keeps these waves busy. Their occupancy is what the registers allow, and a multiple of an SM's four
+# schedulers: with a third wave on some of them and not on others, a round of blocks took a fifth longer.
+_decode_fp8 = partial(_decode, stages=2, widens_late=True)
+# Values that go through registers have one tile in flight, so more stages would only cost blocks.
+_decode_reworked = partial(Tiling, queries=16, waves=1, queries_in_registers=True, suits=Suits(rows=16, reworked=True))
+
+AMPERE = Tables(
+    forward=(
+        tier(
+            64,
+            _decode_fp8(keys=64, occupancy=12),
+            _decode_reworked(keys=32),
+            _decode(keys=64),
+            _held(queries=64, keys=64, suits=SHORT),
+            _held(queries=128, keys=64, occupancy=2, suits=PLAIN),
+            _held(queries=64, keys=64, occupancy=2),
+        ),
+        tier(
+            128,
+            _decode_fp8(keys=32, occupancy=8),
+            _decode_reworked(keys=32),
+            _decode(keys=32),
+            _held(queries=64, keys=64, suits=SHORT),
+            _streamed(queries=128, keys=32, occupancy=2, suits=PLAIN),  # 64 keys spill, and are no faster
+            _held(queries=64, keys=64, occupancy=2),
+        ),
+        tier(
+            256,
+            _decode_fp8(keys=16, occupancy=8),
+            _decode_reworked(keys=16, queries_in_registers=False, fp8=False),
+            _decode(keys=16, queries_in_registers=False),
+            _streamed(queries=64, keys=32, column_major_kib=104, suits=SHORT),
+            _streamed(queries=128, keys=64, waves=8, shared_kib=192, suits=PLAIN),
+            _streamed(queries=64, keys=32, occupancy=2, column_major_kib=104),
+            Tiling(queries=64, keys=32, suits=Suits(reworked=True)),
+        ),
+    ),
+    backward=(
+        # 32 keys a wave halve its reads of q and dout.
+        tier(
+            64, _streamed(queries=32, keys=128, occupancy=2, suits=PLAIN), _streamed(queries=64, keys=64, occupancy=2)
+        ),
+        tier(
+            128,
+            _streamed(queries=64, keys=128, waves=8, shared_kib=146, suits=PLAIN),
+            _streamed(queries=32, keys=128, waves=8, shared_kib=107),
+            _streamed(queries=64, keys=64, stages=1),
+        ),
+        tier(
+            256,
+            _streamed(queries=64, keys=64, waves=8, waves_per_key=2, shared_kib=202, suits=PLAIN),
+            _streamed(queries=32, keys=64, waves=8, waves_per_key=2, shared_kib=134),
+            _streamed(queries=32, keys=32, waves_per_key=2, stages=1),
+        ),
+    ),
+)
+
+_hopper = partial(Tiling, stages=2)
+_ping_pong = partial(_hopper, ping_pong=True)
+_staged = partial(_ping_pong, stages_output=True)
+# Few queries are bound by memory, which TMA reads a few percent faster than any loop of loads.
+_few = partial(_hopper, queries=64, stages=4, fp8=False, suits=SHORT)
+
+# More warpgroups hide more of one another's softmax, so each forward tile is as tall as the registers allow. A bias or
+# a mask is read through the L1, which gets what shared memory leaves: the rows for those have few stages.
+HOPPER = Tables(
+    forward=(
+        tier(
+            64,
+            _few(keys=128, stages=3),
+            _staged(queries=256, keys=64, stages=4, suits=PLAIN),
+            _staged(queries=192, keys=64, stages=4, suits=LIGHT),
+            _staged(queries=128, keys=64, stages=4),
+        ),
+        tier(
+            128,
+            _few(keys=64, queries_in_registers=True),
+            _staged(queries=192, keys=80, stages=3, suits=Suits(plain=True, from_queries=4096)),
+            _staged(queries=192, keys=64, stages=4, suits=PLAIN),
+            _staged(queries=192, keys=64, suits=LIGHT),
+            _staged(queries=128, keys=64),
+            _staged(queries=128, keys=128),
+            _hopper(queries=192, keys=96, stages=3, fp8=True),  # it spills, and stays for those who name it
+        ),
+        tier(192, _hopper(queries=128, keys=128, suits=PLAIN), _hopper(queries=128, keys=64), value_dim=128),
+        tier(192, _hopper(queries=128, keys=96, suits=PLAIN), _hopper(queries=128, keys=64)),
+        tier(256, _ping_pong(queries=128, keys=64, suits=LIGHT), _hopper(queries=128, keys=32)),
+    ),
+    backward=(
+        tier(64, _hopper(queries=128, keys=128, suits=PLAIN), _hopper(queries=64, keys=128, stages=3)),
+        tier(128, _hopper(queries=64, keys=128, stages=3, suits=PLAIN), _hopper(queries=64, keys=128)),
+        tier(192, _hopper(queries=64, keys=128), value_dim=128),
+        tier(256, _hopper(queries=64, keys=64)),
+    ),
+)

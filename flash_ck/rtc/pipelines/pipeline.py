@@ -1,0 +1,97 @@
+"""What every pipeline answers for, and the part of a kernel's Config that they all have."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar
+
+from flash_ck.rtc.pipelines.features import FP8, Features
+from flash_ck.rtc.pipelines.tiling import Tables, Tiling
+from flash_ck.rtc.toolchain.kernel import Kernel, instantiate
+from flash_ck.rtc.toolchain.targets import Target
+
+Box = tuple[int, int, int, int]
+
+
+class Pipeline(ABC):
+    name: ClassVar[str]  # of its folder; it begins the names of its solutions
+    params: ClassVar[str]  # its struct in params.h
+    persistent: ClassVar[bool]  # whether its grid is one round of blocks, which stay for more work
+    tables: ClassVar[Mapping[str, Tables]]  # by family of targets
+
+    def tilings(self, problem: Features, target: Target) -> tuple[Tiling, ...]:
+        """Those for the problem's pass and head dims, best first, whether or not they can serve it."""
+        tables = self.tables[target.family]
+        tiers = tables.backward if problem.op == "bwd" else tables.forward
+        return next(t.tilings for t in tiers if problem.head_dim <= t.head_dim and problem.value_dim <= t.value_dim)
+
+    def refusal(self, problem: Features, target: Target, tiling: Tiling) -> str | None:
+        if reason := target.refusal(problem.dtype):
+            return reason
+        if tiling.fp8 not in (None, problem.dtype in FP8):
+            return f"it is for {'fp8' if tiling.fp8 else '16-bit'} products"
+        if (kib := max(tiling.shared_kib, tiling.column_major_kib * problem.column_major_values)) > target.shared_kib:
+            return f"it needs {kib} KiB of shared memory, and {target.arch} has {target.shared_kib}"
+        return self._own_refusal(problem, tiling)
+
+    def kernel(self, problem: Features, target: Target, tiling: Tiling) -> Kernel:
+        """Its main one."""
+        backward, partial = problem.op == "bwd", problem.op == "splitkv" or problem.split_heads
+        types, values = problem.score_config()
+        types |= {"Element": problem.dtype, "Output": "float32" if partial else problem.output_dtype}
+        values |= {
+            "kHeadDim": problem.head_dim,
+            "kValueDim": problem.value_dim,
+            "kQueries": tiling.queries,
+            "kKeys": tiling.keys,
+            "kBlockSize": tiling.block_size,
+            "kStages": tiling.stages,
+            "kXcds": target.xcds,
+        }
+        if backward:
+            summed = problem.bias_gradient == "summed"
+            types["BiasGradient"] = problem.bias_gradient and ("float32" if summed else problem.bias_dtype)
+            values |= {
+                "kFoldsStatistics": self.folds_statistics(problem),
+                "kSumsBiasGradient": summed,
+                "kDeterministic": problem.deterministic,
+            }
+        else:
+            types |= {"CacheElement": problem.cache_dtype, "Sink": problem.sink_dtype}
+            values |= {
+                "kSplit": partial,
+                "kFewQueries": tiling.few_queries,
+                "kPaged": problem.page_size > 0,
+                "kDescale": problem.descale,
+                "kPackedHeads": tiling.packed_heads(problem),
+                "kQueriesInRegisters": tiling.queries_in_registers,
+            }
+        direction = "backward" if backward else "forward"
+        return instantiate(
+            self.name.title() + direction.title(),
+            f"pipelines/{self.name}/{direction}.h",
+            threads=self.threads(problem, target, tiling),
+            params=self.params,
+            types=types,
+            values=values | self._own_config(problem, tiling),
+            mods=problem.mods,
+        )
+
+    def folds_statistics(self, problem: Features) -> bool:
+        """Whether the backward pass's products subtract the LSE and delta."""
+        return False
+
+    def tensor_boxes(self, problem: Features, tiling: Tiling) -> dict[str, Box]:
+        return {}
+
+    @abstractmethod
+    def threads(self, problem: Features, target: Target, tiling: Tiling) -> int: ...
+
+    @abstractmethod
+    def resident_blocks(self, tiling: Tiling) -> int:
+        """About how many blocks a compute unit runs at once."""
+
+    @abstractmethod
+    def _own_refusal(self, problem: Features, tiling: Tiling) -> str | None: ...
+
+    @abstractmethod
+    def _own_config(self, problem: Features, tiling: Tiling) -> dict[str, int]: ...

@@ -1,0 +1,62 @@
+"""The pipeline on MFMA, WMMA and mma.sync, which every target has."""
+
+from typing import ClassVar
+
+from flash_ck.rtc.pipelines import amd_tiles, nvidia_tiles
+from flash_ck.rtc.pipelines.features import Features
+from flash_ck.rtc.pipelines.pipeline import Pipeline
+from flash_ck.rtc.pipelines.tiling import Tiling
+from flash_ck.rtc.toolchain.targets import Target
+
+_PAGE_RUN = 16  # it divides every tile of keys, and the page sizes that servers use
+
+
+class Portable(Pipeline):
+    name, params, persistent = "portable", "AttentionParams", False
+    tables: ClassVar = {
+        "cdna2": amd_tiles.CDNA2,
+        "cdna3": amd_tiles.CDNA3,
+        "cdna4": amd_tiles.CDNA4,
+        "rdna3": amd_tiles.RDNA3,
+        "rdna4": amd_tiles.RDNA4,
+        "ampere": nvidia_tiles.AMPERE,
+        "hopper": nvidia_tiles.AMPERE,
+    }
+
+    def threads(self, problem: Features, target: Target, tiling: Tiling) -> int:
+        return tiling.waves * target.wave_size
+
+    def resident_blocks(self, tiling: Tiling) -> int:
+        return tiling.occupancy if tiling.widens_late else max((4 if tiling.stages > 2 else 8) // tiling.waves, 1)
+
+    def _own_refusal(self, problem: Features, tiling: Tiling) -> str | None:
+        if tiling.widens_late and problem.cache_dtype == problem.dtype:
+            return "it is for an fp8 cache under a 16-bit q"
+        if tiling.widens_late and problem.loads_pieces:
+            return "its copies need rows of whole, aligned 16-byte cells"
+        if tiling.stages > 2 and problem.reworks_values:
+            return "these values go through registers, which hold one tile and not several"
+        return None
+
+    def _own_config(self, problem: Features, tiling: Tiling) -> dict[str, int]:
+        shared = {
+            "kWaves": tiling.waves,
+            "kOccupancy": tiling.occupancy,
+            "kAsync": tiling.asynchronous,
+            "kOnDemand": tiling.on_demand,
+        }
+        if problem.op == "bwd":
+            return shared | {
+                "kKeysInRegisters": tiling.keys_in_registers,
+                "kTransposedImages": tiling.transposed_images,
+                "kWavesPerKey": tiling.waves_per_key,
+            }
+        # The keys that share a look at the block table. Only a lone wave has lanes that copy several rows of a run.
+        page_run = _PAGE_RUN if tiling.waves == 1 and problem.page_size % _PAGE_RUN == 0 else 1
+        return shared | {
+            "kPageRun": page_run if problem.page_size else 0,
+            "kColumnMajorValues": problem.column_major_values,
+            "kKeyLoadBytes": problem.key_load_bytes,
+            "kValueLoadBytes": problem.value_load_bytes,
+            "kWidensLate": tiling.widens_late,
+        }

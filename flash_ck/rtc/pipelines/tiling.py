@@ -1,0 +1,97 @@
+"""How a kernel cuts up its work: one row of a tile table."""
+
+from dataclasses import dataclass, field, fields
+
+from flash_ck.rtc.pipelines.features import Features
+
+
+@dataclass(frozen=True)
+class Suits:
+    """Where a tiling is a good choice. It still works elsewhere, and `tune` may find it better there."""
+
+    rows: int | None = None  # up to this many queries x packed heads
+    plain: bool = False  # only without the features that keep more in registers
+    light: bool = False  # only with few of them: up to two bytes for each score
+    from_queries: int = 0
+    reworked: bool = False  # only for values that are widened or transposed on their way: fp8, or column-major
+
+    def rank(self, problem: Features) -> int:
+        """0 for a tiling made for so few queries, 1 for one that suits, and 2 for the rest."""
+        if self.reworked and not problem.reworks_values:
+            return 2
+        if self.rows is not None:
+            return 0 if problem.seqlen_q * problem.packed_heads <= self.rows else 2
+        held = problem.bytes_held
+        return 2 if (self.plain and held) or (self.light and held > 2) or problem.seqlen_q < self.from_queries else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    queries: int
+    keys: int
+    waves: int = 4  # portable; Hopper's follow from the tile
+    block_size: int = 16  # of the matrix instruction's result
+    stages: int = 1  # of streamed tiles in shared memory
+    asynchronous: bool = False  # copies skip the registers where they can
+    on_demand: bool = False  # a tile is loaded when it is needed and no sooner, which saves the registers that hold it
+    occupancy: int = 1  # sets the register budget: waves for each SIMD on AMD, blocks for each SM on NVIDIA
+
+    queries_in_registers: bool = False  # forward
+    widens_late: bool = False  # forward, on NVIDIA: an fp8 cache is widened by each wave, after shared memory
+    ping_pong: bool = field(default=False, metadata={"name": "takes_turns"})  # Hopper's forward: between its consumers
+    stages_output: bool = False  # Hopper's forward: out leaves through shared memory and TMA
+
+    keys_in_registers: bool = False  # backward, as are the next two
+    transposed_images: bool = False  # of q and dout, in place of gathers
+    waves_per_key: int = 1
+
+    shared_kib: int = field(default=0, compare=False)  # what it needs, where some of its family have less
+    column_major_kib: int = field(default=0, compare=False)  # and with column-major values, whose image is padded
+    fp8: bool | None = field(default=None, compare=False)  # only for fp8 products; or, if False, never
+    suits: Suits = field(default=Suits(), compare=False)
+
+    @property
+    def name(self) -> str:
+        """Such as "128x64 waves=8 asynchronous". Tuning files hold these, so a field keeps the name that it had."""
+        words = [f"{self.queries}x{self.keys}"]
+        for option in fields(self)[2:]:
+            name, value = option.metadata.get("name", option.name), getattr(self, option.name)
+            if option.compare and value != option.default:
+                words.append(name if value is True else f"{name}={value}")
+        return " ".join(words)
+
+    @property
+    def few_queries(self) -> bool:
+        return self.suits.rows is not None
+
+    def packed_heads(self, problem: Features) -> int:
+        """As many of the problem's as divide them and fit."""
+        most = problem.packed_heads
+        return max(count for count in range(1, min(most, self.queries) + 1) if most % count == 0)
+
+
+@dataclass(frozen=True)
+class Tier:
+    """The tilings for head dims up to these, best first."""
+
+    head_dim: int
+    value_dim: int
+    tilings: tuple[Tiling, ...]
+
+
+def tier(head_dim: int, *tilings: Tiling, value_dim: int = 0) -> Tier:
+    return Tier(head_dim, value_dim or head_dim, tilings)
+
+
+@dataclass(frozen=True)
+class Tables:
+    """A problem takes the first tier that holds its head dims."""
+
+    forward: tuple[Tier, ...]
+    backward: tuple[Tier, ...]
+
+
+PLAIN = Suits(plain=True)
+LIGHT = Suits(light=True)
+DECODE = Suits(rows=16)
+SHORT = Suits(rows=64)

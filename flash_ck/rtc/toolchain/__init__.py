@@ -1,0 +1,1 @@
+"""From a kernel's source to its binary: targets, compilers, the cache, and builds in the background."""

@@ -1,0 +1,48 @@
+"""The forms that a call's lengths can give its problem, and all the kernels that a form launches."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from flash_ck.rtc.pipelines import helpers
+from flash_ck.rtc.problem import Problem
+from flash_ck.rtc.solution import Solution
+from flash_ck.rtc.toolchain.kernel import Kernel
+
+# Between them they meet every row that a length can select. Decoding comes first, since it soon follows any prompt.
+_LENGTHS = tuple(2**power for power in range(16))
+
+
+def packed_heads(problem: Problem, group: int) -> int:
+    """Beyond 256 queries, a tile's unused rows are too few to pay for losing TMA's stores."""
+    packs = problem.op != "bwd" and not problem.dropout and (problem.seqlen_q <= 256 or problem.page_size > 0)
+    return group if packs else 1
+
+
+def launched_by(solution: Solution[Problem]) -> tuple[Kernel, ...]:
+    """Its own kernels, and after those of a split call the one that merges the splits."""
+    problem = solution.problem
+    merge = [helpers.combine(problem.output_dtype, problem.value_dim)] if problem.op == "splitkv" else []
+    return (*solution.kernels, *merge)
+
+
+def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTHS) -> Iterator[Problem]:
+    """What the same call could be at other lengths and batch sizes, with so many query heads for each KV head."""
+    backward = problem.op == "bwd"
+    # The length of their rows decides whether a bias or a mask is aligned.
+    biases, masks = ((True, False) if dtype else (True,) for dtype in (problem.bias_dtype, problem.mask_dtype))
+    splits = (False, True) if (group > 1 if backward else not problem.dropout) else (False,)
+    # An axis that a bias is broadcast along may have the size 1.
+    gradients = ("stored", "summed") if problem.bias_gradient else (None,)
+    forms = itertools.product(lengths, splits, biases, masks, gradients)
+    for length, split, aligned_bias, aligned_mask, gradient in forms:
+        variant = replace(
+            problem,
+            op="bwd" if backward else "splitkv" if split else "fwd",
+            seqlen_q=length,
+            split_heads=backward and split,
+            aligned_bias=aligned_bias,
+            aligned_mask=aligned_mask,
+            bias_gradient=gradient,
+        )
+        yield replace(variant, packed_heads=packed_heads(variant, group))
