@@ -87,7 +87,7 @@ struct AttentionParams {
   View dout, dlse, dq, dk, dv, dbias, delta;
   float* statistics;  // workspaces, by query tile
   float* dq_sums;
-  int* turns;  // the turnstiles of a deterministic pass
+  int* turns;  // a deterministic pass's semaphores, which say whose turn it is to add to dq
 
   Captured captured[Captured::kMaxTensors];
 };

@@ -1,4 +1,4 @@
-// Fibers: stacks that take turns on one thread.
+// Fibers: stacks that share one thread cooperatively.
 #pragma once
 
 #include <sys/mman.h>

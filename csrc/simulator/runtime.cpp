@@ -1,5 +1,5 @@
 // The simulator's scheduler. A wave runs until it cannot, so waves drift as far apart as their barriers let them, and
-// the order in which they get their turns is drawn afresh for every round. So is the order of a launch's blocks.
+// the order in which they run is drawn afresh for every round. So is the order of a launch's blocks.
 // FLASH_CK_SIM_SEED changes the draws.
 #include "runtime.h"
 

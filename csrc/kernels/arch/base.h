@@ -81,7 +81,7 @@ DEVICE constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 DEVICE constexpr bool rarely(bool condition) { return __builtin_expect(condition, false); }
 
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000u);
-constexpr float kLog2e = 1.44269504f, kLn2 = 0.69314718f, kTurn = 6.28318531f;
+constexpr float kLog2e = 1.44269504f, kLn2 = 0.69314718f, kTwoPi = 6.28318531f;
 
 template <int kCount>
 using Words = Vector<u32, kCount>;

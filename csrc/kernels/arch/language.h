@@ -34,8 +34,8 @@ struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {
   DEVICE const T& operator[](int i) const { return elements[i]; }
 };
 
-// From sm_90 on, a kernel is started while the one before it still runs, which hides the time that a launch takes.
-DEVICE void follow_earlier_kernel() {
+// PDL: from sm_90 on, a kernel starts while the one before it still runs, which hides the time that a launch takes.
+DEVICE void pdl_wait_and_trigger() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -49,7 +49,7 @@ DEVICE void follow_earlier_kernel() {
   extern "C" __global__ __launch_bounds__(                                                             \
       Kernel::kThreads, Kernel::kOccupancy) void name(const __grid_constant__ Kernel::Params params) { \
     extern __shared__ __align__(1024) char shared[];                                                   \
-    follow_earlier_kernel();                                                                           \
+    pdl_wait_and_trigger();                                                                            \
     Kernel::run(params, *reinterpret_cast<Kernel::Shared*>(shared));                                   \
   }
 

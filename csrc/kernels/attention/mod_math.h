@@ -136,8 +136,8 @@ DEVICE float power(float base, float exponent) {
   return exponent == 0 ? 1 : !real ? kNotANumber : (odd & (bit_cast<int>(base) < 0)) ? -size : size;
 }
 
-// The fraction of a turn in an angle of 2^16 or more, in units of 2^-64: Payne and Hanek's reduction.
-DEVICE u64 fraction_of_a_turn(float angle) {
+// The fraction of a period in an angle of 2^16 or more, in units of 2^-64: Payne and Hanek's reduction.
+DEVICE u64 fraction_of_a_period(float angle) {
   constexpr u64 kHigh = 0x28be60db9391054a, kMiddle = 0x7f09d5f47d4d3770, kLow = 0x36d8a5664f10e410;  // 2^192 / 2 pi
   const u32 bits = bit_cast<u32>(angle), mantissa = (bits & 0x7fffff) | 0x800000, shift = 278 - (bits >> 23 & 0xff);
   const u64 low = shift < 64 ? kLow : shift < 128 ? kMiddle : kHigh;
@@ -146,16 +146,17 @@ DEVICE u64 fraction_of_a_turn(float angle) {
   return angle < 0 ? -fraction : fraction;
 }
 
-// sin(x), or with kLeads a quarter turn ahead of it. The instructions lose the phase of a large x, and miss the zeros.
+// sin(x), or with kLeads a quarter period ahead. The instructions lose the phase of a large x, and miss the zeros.
 template <bool kLeads>
 DEVICE float sinusoid(float x) {
-  const float half_turns = floor_of(fused(x, 2 / kTurn, kLeads ? 1 : 0.5f)), zero = half_turns - (kLeads ? 0.5f : 0);
+  const float half_periods = floor_of(fused(x, 2 / kTwoPi, kLeads ? 1 : 0.5f));
+  const float zero = half_periods - (kLeads ? 0.5f : 0);
   float rest = fused(zero, 0x1.ee59dap-49f, fused(zero, 0x1.777a5cp-24f, fused(zero, -0x1.921fb6p1f, x)));  // pi
-  bool falls = floor_of(half_turns / 2) != half_turns / 2;
+  bool falls = floor_of(half_periods / 2) != half_periods / 2;
   if (rarely((magnitude(x) >= 0x1p16f) & (magnitude(x) < kInfinity))) {
     constexpr u64 kQuarter = 1ull << 62;
-    const u64 phase = fraction_of_a_turn(x) + kLeads * kQuarter;
-    rest = float(i64(phase << 1)) * (kTurn * 0x1p-65f);
+    const u64 phase = fraction_of_a_period(x) + kLeads * kQuarter;
+    rest = float(i64(phase << 1)) * (kTwoPi * 0x1p-65f);
     falls = (phase + kQuarter) >> 63;
   }
   rest = falls ? -rest : rest;

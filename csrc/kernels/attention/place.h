@@ -5,7 +5,7 @@
 
 namespace flash_ck {
 
-// The forward pass. Rows are queries, or with kPackedHeads, (query, head) pairs.
+// The forward pass. Rows are queries, or with packed GQA, (query, head) pairs.
 template <class ScoreFragment, int kPackedHeads>
 struct QueriesDown {
   using Scores = ScoreFragment;

@@ -1,4 +1,4 @@
-// Which tile of which head a work item is. Grids are flat: an item is a block, or a turn of a persistent one.
+// Which tile of which head a work item is. Grids are flat: an item is a block, or an iteration of a persistent one.
 #pragma once
 
 #include "attention/band.h"
@@ -31,7 +31,7 @@ struct Item {
 };
 
 // Items go through the heads in sweeps, few enough for their keys and values to stay in the L2; a sweep deals one tile
-// of each of its heads, then the next. Blocks go round kXcds dies in turn, and each die gets neighbouring heads.
+// of each of its heads, then the next. Blocks go round-robin to the XCDs, and each XCD gets neighbouring heads.
 template <int kXcds>
 DEVICE Item deal(u32 item, u32 heads, u32 tiles, u32 heads_per_sweep) {
   const u32 first_head = item / tiles / heads_per_sweep * heads_per_sweep;
@@ -100,7 +100,7 @@ DEVICE Range part_of(Range whole, u32 part, u32 parts) {
   return {begin, int(begin + size + (part < larger))};
 }
 
-// A tile of queries against its keys. With kPackedHeads, the tile's rows are (query, head) pairs.
+// A tile of queries against its keys. With packed GQA, the tile's rows are (query, head) pairs.
 template <class Config>
 struct ForwardWork {
   static constexpr int kTileQueries = Config::kQueries / Config::kPackedHeads;

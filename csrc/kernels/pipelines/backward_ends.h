@@ -88,7 +88,7 @@ struct BackwardPrepare : QueryTileKernel<Config> {
 
     for (int i = thread_index(); i < Config::kQueries * workspace.kDqColumns / 4; i += Base::kThreads)
       reinterpret_cast<Words<4>*>(workspace.dq().origin)[i] = Words<4>{};
-    if (params.turns && thread_index() < kTurnstiles) workspace.turns()[thread_index()] = 0;
+    if (params.turns && thread_index() < kTurnstiles) workspace.semaphores()[thread_index()] = 0;
   }
 };
 

@@ -30,17 +30,17 @@ using Statistics = If<Config::kFoldsStatistics, FoldedStatistics<Config::kQuerie
 // them is always running, in whatever order the GPU starts its blocks. One thread of a block calls this.
 DEVICE u32 take_ticket(const AttentionParams& params) { return atomic_increment(params.turns); }
 
-// Lets the key tiles add to a part of dq in a fixed order.
-struct Turnstile {
+// Lets the key tiles add to a part of dq in a fixed order. A tile's turn is its place in that order.
+struct Semaphore {
   int* counter;
   int turn;
 
-  DEVICE void enter() const {
+  DEVICE void acquire() const {
     while (lane_index() == 0 && load_acquire(counter) < turn) {
     }
     wave_sync();
   }
-  DEVICE void leave() const {
+  DEVICE void release() const {
     wave_sync();  // the first lane's release then covers the additions of all
     if (lane_index() == 0) store_release(counter, turn + 1);
   }
@@ -61,7 +61,7 @@ class Workspace {
   DEVICE BlockedSums<Config::kBlockSize, kDqColumns> dq() const {
     return {params_.dq_sums + tile_ * (Config::kQueries * kDqColumns)};
   }
-  DEVICE int* turns() const { return params_.turns + first_turnstile(tile_); }
+  DEVICE int* semaphores() const { return params_.turns + first_turnstile(tile_); }
 
  private:
   const AttentionParams& params_;

@@ -78,35 +78,35 @@ struct Operands {
 // Sums that run over a whole sequence are kLong: an instruction that would drop their low bits is kept from them.
 template <class Mma, int kDepth, bool kLong = false, class Sums, class Rows, class Columns>
 DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
-  constexpr int kSteps = kDepth / Mma::kDepth, kAcross = Sums::kColumnBlocks, kTurns = kSteps * kAcross;
-  typename Mma::Operand row[kSteps][Sums::kRowBlocks], column[kTurns];
-  auto read = [&](int turn) {
-    if (turn >= kTurns) return;
-    const int step = turn / kAcross, j = turn % kAcross;
+  constexpr int kSteps = kDepth / Mma::kDepth, kAcross = Sums::kColumnBlocks, kIterations = kSteps * kAcross;
+  typename Mma::Operand row[kSteps][Sums::kRowBlocks], column[kIterations];
+  auto read = [&](int iteration) {
+    if (iteration >= kIterations) return;
+    const int step = iteration / kAcross, j = iteration % kAcross;
     if (j == 0) {
       UNROLL
       for (int i = 0; i < Sums::kRowBlocks; ++i) row[step][i] = rows.template get<Side::kRows>(i, step);
     }
-    column[turn] = columns.template get<Side::kColumns>(j, step);
+    column[iteration] = columns.template get<Side::kColumns>(j, step);
   };
   UNROLL
-  for (int turn = 0; turn < kReadsAhead; ++turn) read(turn);
+  for (int iteration = 0; iteration < kReadsAhead; ++iteration) read(iteration);
   UNROLL
   for (int step = 0; step < kSteps; ++step) {
     UNROLL
     for (int j = 0; j < kAcross; ++j) {
-      const int turn = step * kAcross + j;
-      read(turn + kReadsAhead);
+      const int iteration = step * kAcross + j;
+      read(iteration + kReadsAhead);
       schedule_fence();
       UNROLL
       for (int i = 0; i < Sums::kRowBlocks; ++i) {
         if constexpr (kLong && Mma::kShortSums) {
           typename Mma::Block part{};
-          Mma::multiply(part, row[step][i], column[turn]);
+          Mma::multiply(part, row[step][i], column[iteration]);
           UNROLL
           for (int e = 0; e < Mma::kRows * Mma::kColumns; ++e) sums.blocks[i][j][e] += part[e];
         } else {
-          Mma::multiply(sums.blocks[i][j], row[step][i], column[turn]);
+          Mma::multiply(sums.blocks[i][j], row[step][i], column[iteration]);
         }
       }
     }

@@ -1,4 +1,4 @@
-// Matrices in shared memory as Hopper's copy engine writes them and wgmma reads them; and that product.
+// Matrices in shared memory as TMA writes them and wgmma reads them; and that product.
 #pragma once
 
 #include "arch/nvidia/hopper_instructions.h"
@@ -35,7 +35,7 @@ struct alignas(1024) SwizzledTile {
     for (int p = 0; p < kPanels; ++p) tensor_store(panels[p][first_row], map, p * kPanelColumns, head, token, entry);
   }
 
-  // The copy engine brings whatever lies beside the live rows, and zero times NaN is NaN.
+  // TMA brings whatever lies beside the live rows, and zero times NaN is NaN.
   DEVICE void clear_rows_outside(Range live, int thread, int threads) {
     NO_UNROLL
     for (u32 cell = thread; cell < kRows * 8; cell += threads) {

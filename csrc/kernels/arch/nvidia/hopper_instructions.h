@@ -1,4 +1,4 @@
-// What sm_90a adds: transaction barriers, the tensor copy engine (TMA), warpgroup products and register reallocation.
+// What sm_90a adds: transaction barriers, TMA, warpgroup products and register reallocation.
 #pragma once
 
 #include "arch/nvidia/instructions.h"

@@ -8,7 +8,7 @@
 
 namespace flash_ck {
 
-// One computing warpgroup. Each takes 64 keys of its own, and makes both gradients. Where dK and dV would not fit its
+// One consumer warpgroup. Each takes 64 keys of its own, and makes both gradients. Where dK and dV would not fit its
 // registers together, the two take the same keys and one gradient each, and only S is computed twice.
 template <class Config, bool kMakesDv, bool kMakesDk>
 class BackwardGroup {
@@ -52,7 +52,7 @@ class BackwardGroup {
   DEVICE BackwardGroup(const AttentionParams& params, Shared& shared, int wave)
       : params_(params), shared_(shared), wave_(wave) {}
 
-  DEVICE void compute() {
+  DEVICE void consume() {
     shared_.queue.for_each([&](const Work& work) {
       Rows rows(params_, work, group_row() + wave_row());
       Gradients sums;
@@ -190,7 +190,7 @@ class BackwardGroup {
 
   DEVICE void add_dq(Step step, const Part& dq, u32 count) {
     shared_.ds_channel.release(count);
-    if constexpr (Config::kDeterministic) shared_.turn_channel.wait(count);
+    if constexpr (Config::kDeterministic) shared_.semaphore_channel.wait(count);
     const auto sums = Workspace<Config>(params_, first_slot_ + step.tile, step.head).dq();
     const int row = part_row() + wave_row();
     if constexpr (kTail > 0) {
@@ -201,7 +201,7 @@ class BackwardGroup {
     }
     if constexpr (Config::kDeterministic) {
       wave_sync();
-      shared_.turn_channel.release(count);
+      shared_.semaphore_channel.release(count);
     }
   }
 
@@ -237,19 +237,19 @@ struct HopperBackward {
   static constexpr int kThreads = Team::kThreads, kOccupancy = 1;
 
   static DEVICE void run(const Params& params, Shared& shared) {
-    Team::run([&] { shared.init(Team::kComputeWaves); },
+    Team::run([&] { shared.init(Team::kConsumerWaves); },
               [&](int wave) {
                 if (wave == 0) shared.load(params);
                 if (wave == 1) shared.schedule(params.attention);
-                if (Config::kDeterministic && wave >= 2) shared.take_turns(params.attention, wave - 2);
+                if (Config::kDeterministic && wave >= 2) shared.order_dq(params.attention, wave - 2);
               },
               [&](int wave) {
                 if constexpr (Config::kKeys > kGroupRows)
-                  BackwardGroup<Config, true, true>(params.attention, shared, wave).compute();
+                  BackwardGroup<Config, true, true>(params.attention, shared, wave).consume();
                 else if (wave < kGroupWaves)
-                  BackwardGroup<Config, true, false>(params.attention, shared, wave).compute();
+                  BackwardGroup<Config, true, false>(params.attention, shared, wave).consume();
                 else
-                  BackwardGroup<Config, false, true>(params.attention, shared, wave).compute();
+                  BackwardGroup<Config, false, true>(params.attention, shared, wave).consume();
               });
   }
 };

@@ -1,4 +1,4 @@
-// The shared memory of Hopper's backward pass, and the waves that help it.
+// The shared memory of Hopper's backward pass, and its producer.
 #pragma once
 
 #include "attention/schedule.h"
@@ -16,7 +16,7 @@ struct BackwardBuffers {
   static constexpr int kDepth = round_up(Config::kHeadDim, 16), kWidth = round_up(Config::kValueDim, 16);
   // One is being written, one read, and one lets the warpgroups drift a step apart.
   static constexpr int kDsStages = 3;
-  static constexpr int kTurnWaves = 2;
+  static constexpr int kSemaphoreWaves = 2;
 
   SwizzledTile<T, kKeys, kDepth> keys;
   SwizzledTile<T, kKeys, kWidth> values;
@@ -29,14 +29,14 @@ struct BackwardBuffers {
   Channel<kStages> query_channel;
   Channel<kDsStages> ds_channel;
   WorkQueue<Work> queue;
-  Channel<kTurnWaves> turn_channel;
+  Channel<kSemaphoreWaves> semaphore_channel;
 
-  DEVICE void init(int compute_waves) {
-    key_channel.init(compute_waves);
-    query_channel.init(compute_waves);
-    ds_channel.init(compute_waves, kKeys / 16);
-    queue.init(compute_waves + 1 + (Config::kDeterministic ? kTurnWaves : 0));
-    if constexpr (Config::kDeterministic) turn_channel.init(compute_waves);
+  DEVICE void init(int consumer_waves) {
+    key_channel.init(consumer_waves);
+    query_channel.init(consumer_waves);
+    ds_channel.init(consumer_waves, kKeys / 16);
+    queue.init(consumer_waves + 1 + (Config::kDeterministic ? kSemaphoreWaves : 0));
+    if constexpr (Config::kDeterministic) semaphore_channel.init(consumer_waves);
   }
 
   // Without queries, nothing waits, and no kernel has cleared the tickets' counter.
@@ -71,19 +71,19 @@ struct BackwardBuffers {
     });
   }
 
-  // Getting a turn at dq and passing it on are each a trip to the L2, too long for the computing waves. So spare waves
-  // make them, for alternate steps.
-  DEVICE void take_turns(const AttentionParams& params, u32 wave) {
+  // Acquiring dq's semaphore and releasing it are each a trip to the L2, too long for the consumers. So the producer's
+  // spare waves make them, for alternate steps.
+  DEVICE void order_dq(const AttentionParams& params, u32 wave) {
     u32 count = 0;
     queue.for_each([&](const Work& work) {
       NO_UNROLL
       for (Step step = work.first_step(); work.has(step); step = work.after(step), ++count) {
-        if (turn_channel.stage(count) != wave) continue;
-        const Turnstile turnstile{Workspace<Config>(params, work.slot(step), step.head).turns(), work.turn(step)};
-        turnstile.enter();
-        turn_channel.publish(count);
-        turn_channel.reserve(count + kTurnWaves);
-        turnstile.leave();
+        if (semaphore_channel.stage(count) != wave) continue;
+        const Semaphore semaphore{Workspace<Config>(params, work.slot(step), step.head).semaphores(), work.turn(step)};
+        semaphore.acquire();
+        semaphore_channel.publish(count);
+        semaphore_channel.reserve(count + kSemaphoreWaves);
+        semaphore.release();
       }
     });
   }

@@ -1,4 +1,4 @@
-// The forward pass on wgmma. Each computing warpgroup owns 64 rows of the tile, and runs one tile's softmax while the
+// The forward pass on wgmma. Each consumer warpgroup owns 64 rows of the tile, and runs one tile's softmax while the
 // tensor cores multiply the tile before by its values.
 #pragma once
 
@@ -20,7 +20,7 @@ class HopperForward {
   static constexpr int kThreads = Team::kThreads, kOccupancy = 1;
 
   static DEVICE void run(const Params& params, Shared& shared) {
-    Team::run([&] { shared.init(Team::kComputeWaves); },
+    Team::run([&] { shared.init(Team::kConsumerWaves); },
               [&](int wave) {
                 if (wave == 0)
                   shared.load(params);
@@ -29,7 +29,7 @@ class HopperForward {
                 else if constexpr (kWidens)
                   shared.widen_values(wave - 2);
               },
-              [&](int wave) { HopperForward(params, shared, wave).compute(); });
+              [&](int wave) { HopperForward(params, shared, wave).consume(); });
   }
 
  private:
@@ -40,13 +40,13 @@ class HopperForward {
   using Weights = Operands<Mma<Weight, 16>, 16, kKeys>;
   using Rows = ForwardRows<Config, Scores, Weight>;
   // Named barriers, one of each kind for each warpgroup. 0 is block_sync's.
-  static constexpr int kTurnBarriers = 1, kGroupBarriers = kTurnBarriers + kGroups;
+  static constexpr int kPingPongBarriers = 1, kGroupBarriers = kPingPongBarriers + kGroups;
 
   DEVICE HopperForward(const Params& params, Shared& shared, int wave)
       : params_(params), shared_(shared), group_(wave / kGroupWaves), first_row_(wave * 16) {}
 
-  DEVICE void compute() {
-    if (group_ == kGroups - 1) pass_turn();
+  DEVICE void consume() {
+    if (group_ == kGroups - 1) ping_pong_arrive();
     shared_.queue.for_each([&](const Work& work) {
       Rows rows(params_.attention, work, first_row_);
       Sums sums;
@@ -95,10 +95,10 @@ class HopperForward {
     NO_UNROLL
     for (; tile > tiles.begin; --tile, ++count_) {
       clear_dead_values(live, tile);
-      take_turn();
+      ping_pong_wait();
       start_scores(scores, queries, count_ + 1);
       start_sums(sums, weights);
-      pass_turn();
+      ping_pong_arrive();
       rows.draw();
 
       wait_for_products<1>(scores);
@@ -122,13 +122,13 @@ class HopperForward {
     return normalisers;
   }
 
-  // Lets tiles go by that only other warpgroups see. An item's first tile takes no turn.
-  DEVICE void skip(int tiles, bool first_takes_turn = true) {
+  // Lets tiles go by that only other warpgroups see. An item's first tile is outside the ping-pong.
+  DEVICE void skip(int tiles, bool first_in_ping_pong = true) {
     NO_UNROLL
     for (int i = 0; i < tiles; ++i, ++count_) {
       shared_.key_channel.wait(count_);
       shared_.key_channel.release(count_);
-      if (i > 0 || first_takes_turn) take_turn(), pass_turn();
+      if (i > 0 || first_in_ping_pong) ping_pong_wait(), ping_pong_arrive();
       value_channel().wait(count_);
       value_channel().release(count_);
     }
@@ -180,17 +180,17 @@ class HopperForward {
     named_sync(kGroupBarriers + group_, kGroupThreads);
   }
 
-  // Warpgroups that take turns at the tensor cores keep their softmaxes apart, so that each hides under the others'
+  // Ping-pong: the consumers start their products one after another, so that each one's softmax hides under the others'
   // products.
-  DEVICE void take_turn() const {
-    if constexpr (Config::kPingPong) named_sync(kTurnBarriers + group_, 2 * kGroupThreads);
+  DEVICE void ping_pong_wait() const {
+    if constexpr (Config::kPingPong) named_sync(kPingPongBarriers + group_, 2 * kGroupThreads);
   }
-  DEVICE void pass_turn() const {
+  DEVICE void ping_pong_arrive() const {
     if constexpr (Config::kPingPong)
-      named_arrive(kTurnBarriers + (group_ == kGroups - 1 ? 0 : group_ + 1), 2 * kGroupThreads);
+      named_arrive(kPingPongBarriers + (group_ == kGroups - 1 ? 0 : group_ + 1), 2 * kGroupThreads);
   }
 
-  // The copy engine stores whole rows of 16, and nothing may be written past a sequence's end.
+  // TMA stores whole rows of 16, and nothing may be written past a sequence's end.
   DEVICE void store(const Work& work, const Rows& rows, const Sums& output) {
     if constexpr (Config::kStagesOutput) {
       const Span& span = work.sequence.queries;

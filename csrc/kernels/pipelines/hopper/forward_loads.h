@@ -1,4 +1,4 @@
-// The shared memory of Hopper's forward pass, and the waves that fill it.
+// The shared memory of Hopper's forward pass, and the producer that fills it.
 #pragma once
 
 #include "attention/schedule.h"
@@ -30,12 +30,12 @@ struct ForwardBuffers {
   Channel<kStages> key_channel, value_channel, wide_channel;
   WorkQueue<Work> queue;
 
-  DEVICE void init(int compute_waves) {
-    query_channel.init(compute_waves);
-    key_channel.init(compute_waves);
-    value_channel.init(kWideningWaves ? kWideningWaves : compute_waves);
-    if constexpr (kWideningWaves > 0) wide_channel.init(compute_waves, kWideningWaves);
-    queue.init(compute_waves + 1 + kWideningWaves);
+  DEVICE void init(int consumer_waves) {
+    query_channel.init(consumer_waves);
+    key_channel.init(consumer_waves);
+    value_channel.init(kWideningWaves ? kWideningWaves : consumer_waves);
+    if constexpr (kWideningWaves > 0) wide_channel.init(consumer_waves, kWideningWaves);
+    queue.init(consumer_waves + 1 + kWideningWaves);
   }
 
   // Keys run one tile ahead of values, as their products do.
@@ -92,7 +92,7 @@ struct ForwardBuffers {
     int entry, token;
   };
 
-  // A tile is one piece to the copy engine, or with pages, one for each of several lanes.
+  // A tile is one piece to TMA, or with pages, one for each of several lanes.
   class Pieces {
    public:
     DEVICE Pieces(const HopperParams& params, const Work& work, Range tiles)

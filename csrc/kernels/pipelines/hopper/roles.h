@@ -1,5 +1,5 @@
-// How the waves of a Hopper block work together. Blocks are persistent. In the first warpgroup one wave finds the work
-// and one loads it; they give their registers to the other warpgroups, which compute.
+// How the waves of a Hopper block work together. Blocks are persistent. The first warpgroup is the producer: one of its
+// waves finds the work and one loads it. It gives its registers to the other warpgroups, the consumers, which compute.
 #pragma once
 
 #include "attention/sequence.h"
@@ -7,28 +7,28 @@
 
 namespace flash_ck {
 
-// The barriers of a ring of buffers between one writer and some reading waves. Each side counts the buffers it has had.
+// The barriers of a ring of buffers between producing and consuming waves. Each side counts the buffers it has had.
 template <int kStages>
 struct Channel {
   Barrier full[kStages], free[kStages];
 
-  DEVICE void init(int reading_waves, int writing_waves = 1) {
+  DEVICE void init(int consumer_waves, int producer_waves = 1) {
     UNROLL
     for (int i = 0; i < kStages; ++i) {
-      full[i].init(writing_waves);
-      free[i].init(reading_waves);
+      full[i].init(producer_waves);
+      free[i].init(consumer_waves);
     }
   }
 
   static DEVICE u32 stage(u32 count) { return count % kStages; }
 
-  // For the writer: waits until the buffer may be filled, and gives the barrier to announce it on.
+  // For the producer: waits until the buffer may be filled, and gives the barrier to announce it on.
   DEVICE Barrier& reserve(u32 count) {
     free[stage(count)].wait(~(count / kStages) & 1);
     return full[stage(count)];
   }
 
-  // For a writer of ordinary stores, once its lanes have fenced and met.
+  // For a producer that uses ordinary stores, once its lanes have fenced and met.
   DEVICE void publish(u32 count) {
     if (lane_index() == 0) full[stage(count)].arrive();
   }
@@ -48,8 +48,8 @@ DEVICE_VARIABLE u32 work_counters[kCounterSlots];
 template <class Work>
 class WorkQueue {
  public:
-  DEVICE void init(int reading_waves) {
-    channel_.init(reading_waves);
+  DEVICE void init(int consumer_waves) {
+    channel_.init(consumer_waves);
     asked_.init(1);
   }
 
@@ -114,16 +114,16 @@ class WorkQueue {
   Slot slots_[3];
 };
 
-// The 64K registers of a multiprocessor, shared out. The helpers spill a little below 40, which costs nothing that
+// The 64K registers of a multiprocessor, shared out. The producer spills a little below 40, which costs nothing that
 // shows.
-template <int kGroups, int kHelperRegisters>
+template <int kGroups, int kProducerRegisters>
 struct Roles {
-  static constexpr int kThreads = (kGroups + 1) * kGroupThreads, kComputeWaves = kGroups * kGroupWaves;
+  static constexpr int kThreads = (kGroups + 1) * kGroupThreads, kConsumerWaves = kGroups * kGroupWaves;
   static constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
-  static constexpr int kComputeRegisters = (kAtLaunch * (kGroups + 1) - kHelperRegisters) / kGroups / 8 * 8;
+  static constexpr int kConsumerRegisters = (kAtLaunch * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8;
 
-  template <class Init, class Help, class Compute>
-  static DEVICE void run(Init init, Help help, Compute compute) {
+  template <class Init, class Produce, class Consume>
+  static DEVICE void run(Init init, Produce produce, Consume consume) {
     const int wave = wave_index();
     if (thread_index() == 0) {
       init();
@@ -131,11 +131,11 @@ struct Roles {
     }
     block_sync();
     if (wave < kGroupWaves) {
-      if constexpr (kGroups > 1) shrink_registers<kHelperRegisters>();
-      help(wave);
+      if constexpr (kGroups > 1) shrink_registers<kProducerRegisters>();
+      produce(wave);
     } else {
-      if constexpr (kGroups > 1) grow_registers<kComputeRegisters>();
-      compute(wave - kGroupWaves);
+      if constexpr (kGroups > 1) grow_registers<kConsumerRegisters>();
+      consume(wave - kGroupWaves);
       bulk_wait_read();  // shared memory must outlive the stores that read it
     }
   }

@@ -144,7 +144,7 @@ struct PortableBackward {
                             Shared& shared) {
     const Workspace<Config> workspace(params, work.slot(step), step.head);
     const int wave = wave_index();
-    if constexpr (Config::kDeterministic) Turnstile{workspace.turns() + wave, work.turn(step)}.enter();
+    if constexpr (Config::kDeterministic) Semaphore{workspace.semaphores() + wave, work.turn(step)}.acquire();
     UNROLL
     for (int i = 0; i < kWaveParts; ++i) {
       const int part = i * kWaves + wave;
@@ -154,7 +154,7 @@ struct PortableBackward {
       multiply<Product, kKeys>(dq, shared.ds.columns(part_row(part)), resident.key_columns(i, part_column(part)));
       workspace.dq().add(dq, part_row(part), part_column(part));
     }
-    if constexpr (Config::kDeterministic) Turnstile{workspace.turns() + wave, work.turn(step)}.leave();
+    if constexpr (Config::kDeterministic) Semaphore{workspace.semaphores() + wave, work.turn(step)}.release();
   }
 
   // Without queries, nothing waits, and no kernel has cleared the tickets' counter.
