@@ -2,7 +2,7 @@
 
   regs, KiB, scratch   registers of a lane, LDS of a block, and bytes of scratch of a lane
   waves                that fit a SIMD
-  matrix ... scalar    instructions in one turn of the inner loop, on a tile that is on no edge
+  matrix ... scalar    instructions in one iteration of the inner loop, on a tile that is on no edge
   v/mfma               vector instructions for each 32x32x8 product's worth of matrix work
   banks                LDS cycles of the operand reads, over the fewest possible: 1.00 is free of conflicts
 

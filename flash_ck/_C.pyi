@@ -120,7 +120,6 @@ class Launcher:
         call: Any,
         out: Tensor,
         lse: Tensor | None,
-        lse_remainder: Tensor | None,
         random_bytes: Tensor | None,
         as_it_is: bool,
         /,

@@ -43,8 +43,10 @@ def attend_eagerly(
             return attention.run_forward(call, deterministic, with_random_bytes)
         return attention.run_for_out(call), None, None
     inputs = (q, k, v) if packed is None else (q if packed.shape[-3] == 2 else None, packed, None)
+    if not with_lse:
+        return _apply_eager_for_out(call, deterministic, False, *inputs, bias, sink), None, None
     out, lse, random_bytes = _apply_eager(call, deterministic, with_random_bytes, *inputs, bias, sink)
-    return out, lse[0] if with_lse else None, random_bytes
+    return out, lse[0], random_bytes
 
 
 def _will_have_gradients(call: Attention) -> bool:
@@ -83,7 +85,7 @@ def _gradients(
         if shape is not None:
             packed = out.new_empty(shape)
             into = packed.unbind(-3) if shape[-3] == 3 else (out.new_empty(call.q.shape), *packed.unbind(-3))
-        dq, dk, dv, dbias, delta = attention.run_backward(call, *arguments, into)
+        dq, dk, dv, dbias, delta = attention.run_backward(call, *arguments, into, with_delta=with_dsink)
 
     if shape is not None:
         dq, dk, dv = dq if shape[-3] == 2 else None, packed, None
@@ -142,8 +144,21 @@ class _Eager(Function):
         return None, None, None, *_gradients(ctx, received[0], received[1], *ctx.needs_input_grad[-2:])
 
 
-# Function.apply spends microseconds on looking for torch.func, which `attend` has already ruled out.
+class _EagerForOut(Function):
+    """Autograd spends microseconds on each result."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        return _Eager.forward(ctx, *arguments)[0]
+
+    @staticmethod
+    def backward(ctx: Any, *received: Any) -> Any:
+        return _Eager.backward(ctx, received[0], None)
+
+
+# Function.apply spends more on looking for torch.func, which `dispatch.checked` has already ruled out.
 _apply_eager = super(Function, _Eager).apply  # type: ignore[misc]
+_apply_eager_for_out = super(Function, _EagerForOut).apply  # type: ignore[misc]
 
 
 class _Transformed(Function):

@@ -93,5 +93,5 @@ def test_a_race_rotates_its_order_and_takes_medians():
         return lambda span: order.append(name) or seconds.pop(0)
 
     timers = {"a": timer("a", [9, 1, 50, 2]), "b": timer("b", [9, 5, 4, 3])}
-    assert timing.race(timers, timing.Effort(turns=3, rest=0, span=0)) == {"a": 2, "b": 4}
+    assert timing.race(timers, timing.Effort(rounds=3, rest=0, span=0)) == {"a": 2, "b": 4}
     assert "".join(order[2:]) == "abbaab"

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import flash_ck
-from flash_ck import _C
 from flash_ck.backends import select
 from flash_ck.mods import device_source, interpreter, program
 from flash_ck.mods.trace import trace

@@ -136,7 +136,7 @@ def check(backend, case):
 
 
 def cases(backend, family, most_scores):
-    # Pages that Hopper's copy engine cannot load would take the family to the other pipeline as well.
+    # Pages that TMA cannot load would take the family to the other pipeline as well.
     return strategies.cases(family, any_page=not backend.is_hopper or family.fp8 == "kv", most_scores=most_scores)
 
 

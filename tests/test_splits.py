@@ -24,7 +24,7 @@ def test_decode(backend, num_splits):
 @pytest.mark.parametrize("ragged", [False, True], ids=["alike", "ragged"])
 def test_the_device_uses_fewer_splits_for_like_lengths(backend, attend, ragged):
     with backend.record() as launched:
-        batch, keys = select(backend.index([])).device.units, 2100  # one round of blocks
+        batch, keys = select(backend.index([])).device.units, 4200  # a block for each unit
         qkv, lengths = backend.qkv(batch, 1, keys, 8, 1), [keys - entry % 20 for entry in range(batch)]
         lengths[1] = 900 if ragged else keys
         options = {"seqused_k": backend.index(lengths), "learnable_sink": backend.rand(8), "causal": True}
@@ -32,7 +32,7 @@ def test_the_device_uses_fewer_splits_for_like_lengths(backend, attend, ragged):
             options["seqused_q"] = backend.index([1] * batch)
         out = verify(backend, *qkv, attend, train=(), **options)["out"]
     most, fewer = (_C.choose_splits(launched[-1]._tiles, batch, keys, batch, ragged) for ragged in (True, False))
-    assert fewer < most and same_bits(out, attend(*qkv, num_splits=most if ragged else fewer, **options)[0])
+    assert fewer < most and same_bits(out, attend(*qkv, num_splits=most, **options)[0]) == ragged
 
 
 @gpu

@@ -7,10 +7,12 @@ stalls: the seconds that this model waits for kernels in a new process. Compare 
 import argparse
 import importlib
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -35,7 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.output.parent.mkdir(parents=True, exist_ok=True)
     for name in _PARTS if "all" in options.parts else options.parts:
         part = importlib.import_module(f"benchmarks.host.{name}")  # `calls` does without transformers
-        with sdpa_kernel(_ALL_BUT_CUDNN):
+        # The other parts time a warm process, which no compiler competes with.
+        steady = {} if name == "stalls" else {"FLASH_CK_BACKGROUND_BUILDS": "0"}
+        with sdpa_kernel(_ALL_BUT_CUDNN), mock.patch.dict(os.environ, steady):
             for title, figures in part.measure(device, options.tiny):
                 columns = (f"{value:9.2f} {unit}" for unit, value in figures.items())
                 print(f"{name:<7}{title:<44}", *columns, flush=True)

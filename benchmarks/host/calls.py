@@ -90,13 +90,13 @@ def _transposed(tensors: list[Tensor]) -> list[Tensor]:
     return [x.transpose(1, 2) for x in tensors]
 
 
-def _timer(calls: Iterator[Call], calls_a_turn: int, device: torch.device) -> timing.Timer:
+def _timer(calls: Iterator[Call], calls_a_round: int, device: torch.device) -> timing.Timer:
     """No call is made twice, so a length that is new stays new."""
 
     def timer(span: float) -> float:
         torch.get_device_module(device).synchronize()
         took = []
-        for call in itertools.islice(calls, calls_a_turn):
+        for call in itertools.islice(calls, calls_a_round):
             start = time.perf_counter()
             call()
             took.append(time.perf_counter() - start)
@@ -106,7 +106,7 @@ def _timer(calls: Iterator[Call], calls_a_turn: int, device: torch.device) -> ti
 
 
 def measure(device: torch.device, tiny: bool) -> Iterator[tuple[str, dict[str, float]]]:
-    turns, calls_a_turn = (1, 1) if tiny else (14, 25)
+    rounds, calls_a_round = (1, 1) if tiny else (14, 25)
     cases = _Cases(device)
     for title, case in {
         "dense, the same shapes": cases.dense,
@@ -117,8 +117,8 @@ def measure(device: torch.device, tiny: bool) -> Iterator[tuple[str, dict[str, f
         "forward and backward": cases.forward_backward,
         "mask_mod, beside dense": cases.mask_mod,
     }.items():
-        steps = [case(step) for step in range((1 + turns) * calls_a_turn)]  # a race warms up for one turn
-        timers = {name: _timer(iter([step[name] for step in steps]), calls_a_turn, device) for name in steps[0]}
-        seconds = timing.race(timers, timing.Effort(turns, rest=0, span=0))
+        steps = [case(step) for step in range((1 + rounds) * calls_a_round)]  # a race warms up for one round
+        timers = {name: _timer(iter([step[name] for step in steps]), calls_a_round, device) for name in steps[0]}
+        seconds = timing.race(timers, timing.Effort(rounds, rest=0, span=0))
         figures = {f"{name} us": took * 1e6 for name, took in seconds.items()}
         yield title, figures | ({"ratio": seconds["ck"] / seconds["torch"]} if "torch" in seconds else {})

@@ -84,8 +84,8 @@ struct AttentionParams {
   int splits = 1;
   int splits_if_alike;  // if not 0: how many of them get keys when the entries of `keys.used` are nearly equal
 
-  View dout, dlse, dq, dk, dv, dbias, delta;
-  float* statistics;  // workspaces, by query tile
+  View dout, dlse, dq, dk, dv, dbias, delta;  // dlse and delta are optional
+  float* statistics;                          // workspaces, by query tile
   float* dq_sums;
   int* turns;  // a deterministic pass's semaphores, which say whose turn it is to add to dq
 

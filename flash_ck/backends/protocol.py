@@ -7,19 +7,23 @@ from torch import Tensor
 from flash_ck.call import Attention
 
 
+def split_lse(q: Tensor, lse: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The LSE, and its remainder if the two are stacked."""
+    return (lse[0], lse[1]) if lse.dim() == q.dim() else (lse, None)
+
+
 class Gradients(NamedTuple):
     """What the backward pass reads beside the problem, and the buffers that it fills."""
 
     out: Tensor
-    lse: Tensor
-    lse_remainder: Tensor | None
+    lse: Tensor  # perhaps stacked on its remainder
     dout: Tensor
     dlse: Tensor | None
     dq: Tensor
     dk: Tensor
     dv: Tensor
     dbias: Tensor | None  # the shape and dtype of the bias
-    delta: Tensor  # fp32, shaped like lse: receives sum(dout * out) - dlse, and 0 at dead tokens
+    delta: Tensor | None  # like one LSE: receives sum(dout * out) - dlse, and 0 at dead tokens
     deterministic: bool
 
 
@@ -45,15 +49,8 @@ class Append(NamedTuple):
 class Backend(Protocol):
     """Each method writes every element of the outputs that it is handed, whatever their strides."""
 
-    def forward(
-        self,
-        call: Attention,
-        out: Tensor,
-        lse: Tensor | None,
-        lse_remainder: Tensor | None,
-        random_bytes: Tensor | None,
-    ) -> None:
-        """`lse_remainder` has the LSE's strides. It is what that lost in rounding, and 0 where that is -inf.
+    def forward(self, call: Attention, out: Tensor, lse: Tensor | None, random_bytes: Tensor | None) -> None:
+        """An `lse` with one more axis is stacked on its remainder: what it lost in rounding, and 0 where it is -inf.
 
         `random_bytes` is uint8, (b, h, sq, sk) or (h, tq, max_seqlen_k): dropout's draws, 0 at dead tokens.
         """

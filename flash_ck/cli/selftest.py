@@ -119,14 +119,14 @@ def _results(backend: Backend, case: Case, move: Callable[[Tensor], Tensor]) -> 
         backend.append(call, rotated := torch.empty_like(q))
         return {"q": rotated, "k_cache": call.k_cache, "v_cache": call.v_cache}
     out = q.new_empty(*q.shape[:-1], call.v.size(-1), dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype)
-    lse = torch.empty_like(q[..., 0].mT, dtype=torch.promote_types(out.dtype, torch.float32))
-    backend.forward(call, out, lse, remainder := torch.empty_like(lse), None)
-    found = {"out": out, "lse": lse.nan_to_num(torch.nan, neginf=0.0)}
+    lse = q.new_empty(2, *q[..., 0].mT.shape, dtype=torch.promote_types(out.dtype, torch.float32))
+    backend.forward(call, out, lse, None)
+    found = {"out": out, "lse": lse[0].nan_to_num(torch.nan, neginf=0.0)}
     if case.backward:
         dout = move(torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(case.call.k.dtype))
-        dq, dk, dv, delta = map(torch.empty_like, (q, call.k, call.v, lse))
+        dq, dk, dv = map(torch.empty_like, (q, call.k, call.v))
         dbias = None if call.bias is None else torch.empty_like(call.bias)
-        backend.backward(call, Gradients(out, lse, remainder, dout, None, dq, dk, dv, dbias, delta, case.deterministic))
+        backend.backward(call, Gradients(out, lse, dout, None, dq, dk, dv, dbias, None, case.deterministic))
         found |= {"dq": dq, "dk": dk, "dv": dv} | ({} if dbias is None else {"dbias": dbias})
     return found
 

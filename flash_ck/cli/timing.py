@@ -17,14 +17,14 @@ Timer = Callable[[float], float]  # runs for about so many seconds, and gives th
 
 @dataclass(frozen=True)
 class Effort:
-    turns: int
+    rounds: int
     rest: float  # seconds before each timing
     span: float  # seconds that a timing lasts, at the least
 
 
-THOROUGH = Effort(turns=5, rest=0.08, span=0.02)
-QUICK = Effort(turns=3, rest=0.02, span=0.004)
-ONCE = Effort(turns=1, rest=0.0, span=0.0)
+THOROUGH = Effort(rounds=5, rest=0.08, span=0.02)
+QUICK = Effort(rounds=3, rest=0.02, span=0.004)
+ONCE = Effort(rounds=1, rest=0.0, span=0.0)
 
 
 class GraphTimer:
@@ -80,8 +80,8 @@ def race(timers: Mapping[str, Timer], effort: Effort) -> dict[str, float]:
     names = list(timers)
     span = max([effort.span, *(timer(0) for timer in timers.values())])
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(effort.turns if names else 0):
-        first = turn % len(names)
+    for number in range(effort.rounds if names else 0):
+        first = number % len(names)
         for name in names[first:] + names[:first]:
             time.sleep(effort.rest)
             samples[name].append(timers[name](span))

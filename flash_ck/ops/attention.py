@@ -1,5 +1,7 @@
 """The attention ops. Each fake kernel is the allocation that its real kernel starts with."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,15 +21,14 @@ def _allocate_lse(q: Tensor, *leading: int) -> Tensor:
     return q.new_empty((*leading, *sizes), dtype=lse_dtype(q))
 
 
-def split_lse(q: Tensor, lse: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The LSE, and its remainder if the two are stacked."""
-    return lse.unbind() if lse.dim() == q.dim() else (lse, None)  # type: ignore[return-value]
+def _allocate_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)  # a microsecond less than `new_empty`
 
 
 def _allocate_out(q: Tensor, v: Tensor) -> Tensor:
     shape, value_dim = q.shape, v.shape[-1]
-    if type(value_dim) is int and shape[-1] == value_dim and q.itemsize > 1:  # the same, for a microsecond less
-        return torch.empty_like(q, memory_format=torch.contiguous_format)
+    if type(value_dim) is int and shape[-1] == value_dim and q.itemsize > 1:
+        return _allocate_like(q)
     return q.new_empty((*shape[:-1], value_dim), dtype=output_dtype(q))
 
 
@@ -62,7 +63,7 @@ def run_forward(
     if into is not None:
         overlap.check_written("out", into, call)
     out, lse, random_bytes = _allocate_forward(call, deterministic, with_random_bytes, with_remainder, into)
-    backends.select(call.q).forward(call, out, *split_lse(call.q, lse), random_bytes)
+    backends.select(call.q).forward(call, out, lse, random_bytes)
     return out, lse, random_bytes
 
 
@@ -72,7 +73,7 @@ def run_for_out(call: Attention, into: Tensor | None = None) -> Tensor:
     if into is not None:
         overlap.check_written("out", into, call)
     out = _allocate_out(call.q, call.v) if into is None else into
-    backends.select(call.q).forward(call, out, None, None, None)
+    backends.select(call.q).forward(call, out, None, None)
     return out
 
 
@@ -126,7 +127,7 @@ def run_append_forward(
         queries_advance=bounds.queries_advance(call),
     )
     backend.append(append, rotated_q)
-    backend.forward(call if rotated_q is None else Attention(rotated_q, *call[1:]), out, lse, None, None)
+    backend.forward(call if rotated_q is None else Attention(rotated_q, *call[1:]), out, lse, None)
     return out, lse
 
 
@@ -141,11 +142,11 @@ append_forward = Op(
 
 
 def _allocate_backward(
-    call: Attention, with_dbias: bool, into: Buffers | None = None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
-    q, k, v, bias = call.q, call.k, call.v, call.bias
-    dq, dk, dv = into or (q.new_empty(*q.shape), k.new_empty(*k.shape), v.new_empty(*v.shape))
-    return dq, dk, dv, bias.new_empty(bias.shape) if with_dbias and bias is not None else None, _allocate_lse(q)
+    call: Attention, with_dbias: bool, into: Buffers | None = None, with_delta: bool = True
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Any]:
+    dq, dk, dv = into or map(_allocate_like, (call.q, call.k, call.v))
+    dbias = _allocate_like(call.bias) if with_dbias and call.bias is not None else None
+    return dq, dk, dv, dbias, _allocate_lse(call.q) if with_delta else None
 
 
 def run_backward(
@@ -157,15 +158,15 @@ def run_backward(
     deterministic: bool,
     with_dbias: bool,
     into: Buffers | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
+    with_delta: bool = True,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Any]:
     """Gives dq, dk, dv, dbias and delta. The first three are written to `into`, if that is given.
 
     `lse` may be stacked on its remainder.
     """
-    results = _allocate_backward(call, with_dbias, into)
+    results = _allocate_backward(call, with_dbias, into, with_delta)
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    lse, remainder = split_lse(call.q, lse)
-    backends.select(call.q).backward(call, Gradients(out, lse, remainder, dout, dlse, *results, deterministic))
+    backends.select(call.q).backward(call, Gradients(out, lse, dout, dlse, *results, deterministic))
     return results
 
 

@@ -61,7 +61,7 @@ def default_solution(target, feature, dims):
 
 
 def cases(targets):
-    """Every feature on every target that has it, at head dims that take turns."""
+    """Every feature on every target that has it, at alternating head dims."""
     pairs = [(t, f) for f in FEATURES for t in targets if f != "fwd-fp8" or find_target(t).fp8]
     return [(*pair, dims) for pair, dims in zip(pairs, itertools.cycle(DIMS))]
 

@@ -103,8 +103,8 @@ class Guarded:
             nearest = next((slot for slot in slots if at < slot.end - GUARD_BYTES // 2), slots[-1])
             raise AssertionError(f"a stray write, {at - nearest.start} bytes from the start of {nearest.name}")
 
-    def forward(self, call, out, lse, lse_remainder, random_bytes):
-        outputs = {"out": out, "lse": lse, "lse_remainder": lse_remainder, "random_bytes": random_bytes}
+    def forward(self, call, out, lse, random_bytes):
+        outputs = {"out": out, "lse": lse, "random_bytes": random_bytes}
         self.run(
             lambda copies: self.inner.forward(_like(call, copies), *map(copies.get, outputs)),
             call._asdict() | outputs,

@@ -35,8 +35,8 @@ void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const 
   params.dk = key_gradient(gradients.dk);
   params.dv = key_gradient(gradients.dv);
   params.dbias = gradients.dbias.by_score();
-  params.lse = gradients.lse.by_query();
-  params.lse_remainder = gradients.lse_remainder.pointer<float>();
+  params.lse = call.view_of(gradients.lse);
+  params.lse_remainder = call.remainder_of(gradients.lse);
   params.dlse = gradients.dlse.by_query();
   params.delta = gradients.delta.by_query();
   params.statistics = static_cast<float*>(statistics);

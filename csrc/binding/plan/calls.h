@@ -34,6 +34,15 @@ struct Attention {
   i64 longest_q() const { return std::min(max_seqlen_q ? max_seqlen_q : kUnlimited, q.size(-3)); }
   i64 longest_k() const { return std::min(max_seqlen_k ? max_seqlen_k : kUnlimited, sizes().keys); }
 
+  // An LSE with one axis too many is stacked on its remainder.
+  float* remainder_of(const Tensor& lse) const {
+    return lse.rank == q.rank ? lse.pointer<float>() + lse.strides[0] : nullptr;
+  }
+  View view_of(Tensor lse) const {
+    if (lse.rank == q.rank) lse.sizes[0] = 1;
+    return lse.by_query();
+  }
+
   // Whether the caller wants a sequence's bits not to depend on its companions. Dropout has one split for another
   // reason.
   bool is_batch_invariant() const { return num_splits == 1 && dropout_p == 0; }
@@ -49,7 +58,7 @@ struct Attention {
 };
 
 struct Gradients {
-  const Tensor &out, &lse, &lse_remainder, &dout, &dlse, &dq, &dk, &dv, &dbias, &delta;
+  const Tensor &out, &lse, &dout, &dlse, &dq, &dk, &dv, &dbias, &delta;
   bool deterministic;
 };
 

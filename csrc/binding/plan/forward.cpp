@@ -31,8 +31,8 @@ class ForwardPlanner {
 
     if (params.splits > 1) return launch_split(queries, slots, slots * head_groups * params.splits, one_tile);
     params.out = outputs_.out.by_token();
-    params.lse = outputs_.lse.by_query();
-    params.lse_remainder = outputs_.lse_remainder.pointer<float>();
+    params.lse = call_.view_of(outputs_.lse);
+    params.lse_remainder = call_.remainder_of(outputs_.lse);
     plan_.add_solution(supplier_.kernels(Op::kForward, queries)[0], tiles, params, slots * head_groups, mapped());
   }
 
@@ -70,9 +70,9 @@ class ForwardPlanner {
         .out_partial = params.out,
         .lse_partial = params.lse,
         .out = outputs_.out.by_token(),
-        .lse = outputs_.lse.by_query(),
+        .lse = call_.view_of(outputs_.lse),
         .remainder_partial = params.lse_remainder,
-        .lse_remainder = outputs_.lse_remainder.pointer<float>(),
+        .lse_remainder = call_.remainder_of(outputs_.lse),
         .queries = {.offsets = one_tile ? params.queries.offsets : nullptr, .tokens = params.queries.tokens},
         .batch = int(one_tile ? sizes_.batch : entries),
         .heads = params.heads,

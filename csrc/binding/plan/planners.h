@@ -21,7 +21,7 @@ class Supplier {
 };
 
 struct Outputs {
-  const Tensor &out, &lse, &lse_remainder, &random_bytes;
+  const Tensor &out, &lse, &random_bytes;
 };
 
 void plan_forward(Plan& plan, Supplier& supplier, const Attention& call, const Outputs& outputs);

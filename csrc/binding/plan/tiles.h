@@ -43,7 +43,7 @@ struct Tiles {
   std::array<i64, 3> backward_workspaces(const Sizes& sizes) const {
     const i64 tiles = query_tiles(sizes), rows = tiles * queries;
     return {4 * rows * statistics_words(folds_statistics), 4 * rows * dq_columns(head_dim),
-            deterministic ? 4 * first_turnstile(tiles) : 0};
+            deterministic ? 4 * first_semaphore(tiles) : 0};
   }
 };
 

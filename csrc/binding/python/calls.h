@@ -34,17 +34,8 @@ inline Attention attention_of(const Record<Attention>& record, AttentionParams& 
 }
 
 inline Gradients gradients_of(const Record<Gradients>& record) {
-  return {TENSOR(out),
-          TENSOR(lse),
-          TENSOR(lse_remainder),
-          TENSOR(dout),
-          TENSOR(dlse),
-          TENSOR(dq),
-          TENSOR(dk),
-          TENSOR(dv),
-          TENSOR(dbias),
-          TENSOR(delta),
-          NUMBER(deterministic, bool)};
+  return {TENSOR(out), TENSOR(lse), TENSOR(dout),  TENSOR(dlse),  TENSOR(dq),
+          TENSOR(dk),  TENSOR(dv),  TENSOR(dbias), TENSOR(delta), NUMBER(deterministic, bool)};
 }
 
 inline Append append_of(const Record<Append>& record) {

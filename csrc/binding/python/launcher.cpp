@@ -136,14 +136,13 @@ Launcher::Launcher(const Gpu& gpu, py::object catalogue, py::object stream, py::
       address_of_(address_of),
       records_(catalogue.attr("records")) {}
 
-bool Launcher::forward(py::handle attention, py::handle out, py::handle lse, py::handle lse_remainder,
-                       py::handle random_bytes, bool as_it_is) {
+bool Launcher::forward(py::handle attention, py::handle out, py::handle lse, py::handle random_bytes, bool as_it_is) {
   Call call(*this, attention);
-  const Tensor written[] = {read(out), read(lse), read(lse_remainder), read(random_bytes)};
+  const Tensor written[] = {read(out), read(lse), read(random_bytes)};
   if (!as_it_is && !(call.attention.conforms() && load_bytes(written[0]) == kCellBytes)) return false;
   call.begin();
   Plan plan(gpu_);
-  plan_forward(plan, call, call.attention, {written[0], written[1], written[2], written[3]});
+  plan_forward(plan, call, call.attention, {written[0], written[1], written[2]});
   run(plan);
   return true;
 }

@@ -13,8 +13,7 @@ class Launcher {
  public:
   Launcher(const Gpu& gpu, py::object catalogue, py::object stream, py::object allocate, py::object address_of);
 
-  bool forward(py::handle call, py::handle out, py::handle lse, py::handle lse_remainder, py::handle random_bytes,
-               bool as_it_is);
+  bool forward(py::handle call, py::handle out, py::handle lse, py::handle random_bytes, bool as_it_is);
   bool backward(py::handle call, py::handle gradients, bool as_it_is, bool sums_dbias);
   bool append(py::handle call, py::handle rotated_q);
   void combine(py::handle out_partial, py::handle lse_partial, py::handle out, py::handle lse);

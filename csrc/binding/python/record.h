@@ -76,12 +76,14 @@ class Record {
     return tensors_[place<kName>()];
   }
 
-  // What any kernel may be compiled for: each tensor's dtype, whether each float is 0, and the texts.
+  // What any kernel may be compiled for: each tensor's dtype, whether each float is 0, the bools and the texts. An int
+  // is a run-time value.
   void add_features(Key& key) const {
     for (int i = 0; i < size(); ++i) {
       const py::handle item = at(i);
       if (tensors_[i]) key.add(char(i), tensors_[i].dtype);
       if (PyFloat_Check(item.ptr())) key.add(char(i), PyFloat_AS_DOUBLE(item.ptr()) != 0);
+      if (item.ptr() == Py_True) key.add(char(i), true);
       if (PyUnicode_Check(item.ptr())) key.add(char(i)).add_text(item.cast<std::string_view>());
     }
     key.add(char(-1));

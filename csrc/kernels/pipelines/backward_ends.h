@@ -83,12 +83,12 @@ struct BackwardPrepare : QueryTileKernel<Config> {
         const float shift = is_large(lse) || is_unusual(params.scale) ? 0 : -lse / params.scale;
         workspace.statistics()->addends[row] = Addends::of(shift, -delta);
       }
-      if (query < span.capacity) *span.token<float>(params.delta, tile.head, query) = delta;
+      if (params.delta.data && query < span.capacity) *span.token<float>(params.delta, tile.head, query) = delta;
     }
 
     for (int i = thread_index(); i < Config::kQueries * workspace.kDqColumns / 4; i += Base::kThreads)
       reinterpret_cast<Words<4>*>(workspace.dq().origin)[i] = Words<4>{};
-    if (params.turns && thread_index() < kTurnstiles) workspace.semaphores()[thread_index()] = 0;
+    if (params.turns && thread_index() < kSemaphores) workspace.semaphores()[thread_index()] = 0;
   }
 };
 

@@ -61,7 +61,7 @@ class Workspace {
   DEVICE BlockedSums<Config::kBlockSize, kDqColumns> dq() const {
     return {params_.dq_sums + tile_ * (Config::kQueries * kDqColumns)};
   }
-  DEVICE int* semaphores() const { return params_.turns + first_turnstile(tile_); }
+  DEVICE int* semaphores() const { return params_.turns + first_semaphore(tile_); }
 
  private:
   const AttentionParams& params_;

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flash_ck.backends.blockwise import dropout
 from flash_ck.backends.blockwise.sequence import KEY_TILE, QUERY_TILE, Span, positions, spans, tiles
-from flash_ck.backends.protocol import Gradients
+from flash_ck.backends.protocol import Gradients, split_lse
 from flash_ck.call import Attention
 from flash_ck.mods import interpreter, program
 
@@ -130,17 +130,17 @@ def forward(call: Attention, out: Tensor, lse: Tensor, remainder: Tensor, random
 
 def _differentiate(span: Span, queries: slice, sums: Gradients) -> None:
     """Writes one query tile's dq and delta, and adds its share to dk, dv and dbias."""
-    call, dtype = span.call, sums.delta.dtype
+    call, dtype = span.call, sums.lse.dtype
     dout = span.at_queries(sums.dout, queries).to(dtype)
     delta = (dout * span.at_queries(sums.out, queries)).sum(-1)
     if sums.dlse is not None:
         delta -= span.at_scores(sums.dlse, queries)
-    span.at_scores(sums.delta, queries).copy_(delta)
-    lse = span.at_scores(sums.lse, queries)[..., None]
-    gain = None
-    if sums.lse_remainder is not None:
-        remainder = span.at_scores(sums.lse_remainder, queries)[..., None]
-        gain = remainder.neg().exp().where(lse.abs() > _COARSE_LSE, 1)
+    if sums.delta is not None:
+        span.at_scores(sums.delta, queries).copy_(delta)
+    lse, remainder = split_lse(call.q, sums.lse)
+    lse, gain = span.at_scores(lse, queries)[..., None], None
+    if remainder is not None:
+        gain = span.at_scores(remainder, queries)[..., None].neg().exp().where(lse.abs() > _COARSE_LSE, 1)
 
     q, dout = _operand(span, span.at_queries(call.q, queries), None, dtype), _fold(span, dout)
     dq = torch.zeros_like(q)
@@ -169,11 +169,12 @@ def _differentiate(span: Span, queries: slice, sums: Gradients) -> None:
 
 def backward(call: Attention, gradients: Gradients) -> None:
     summed = {name: buffer for name in ("dk", "dv", "dbias") if (buffer := getattr(gradients, name)) is not None}
-    wide: dict[str, Any] = {name: gradients.delta.new_zeros(buffer.shape) for name, buffer in summed.items()}
+    wide: dict[str, Any] = {name: gradients.lse.new_zeros(buffer.shape) for name, buffer in summed.items()}
     sums = gradients._replace(**wide)
     gradients.dq.zero_()
-    gradients.delta.zero_()
-    if gradients.delta.numel():
+    if gradients.delta is not None:
+        gradients.delta.zero_()
+    if gradients.lse.numel():
         for span in spans(call):
             for queries in tiles(0, span.queries, QUERY_TILE):
                 _differentiate(span, queries, sums)

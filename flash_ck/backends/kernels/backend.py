@@ -7,7 +7,7 @@ from flash_ck import _C
 from flash_ck.backends.kernels import conform
 from flash_ck.backends.kernels.catalogue import Catalogue
 from flash_ck.backends.kernels.devices import Device
-from flash_ck.backends.protocol import Append, Gradients
+from flash_ck.backends.protocol import Append, Gradients, split_lse
 from flash_ck.call import Attention
 from flash_ck.limits import MAX_SPLITS
 
@@ -18,25 +18,18 @@ class Kernels:
         self.arch = device.target.arch
         self._launcher = device.launcher(Catalogue(device))
 
-    def forward(
-        self,
-        call: Attention,
-        out: Tensor,
-        lse: Tensor | None,
-        lse_remainder: Tensor | None,
-        random_bytes: Tensor | None,
-    ) -> None:
-        if self._launcher.forward(call, out, lse, lse_remainder, random_bytes, False) or not out.numel():
+    def forward(self, call: Attention, out: Tensor, lse: Tensor | None, random_bytes: Tensor | None) -> None:
+        if self._launcher.forward(call, out, lse, random_bytes, False) or not out.numel():
             return
         if _has_no_sequences(call):
-            _clear(out, lse_remainder, random_bytes)
+            _clear(out, lse, random_bytes)
             if lse is not None:
-                lse.fill_(-torch.inf)
+                split_lse(call.q, lse)[0].fill_(-torch.inf)
             return
         conform.check_dtype(call.q, self.device.target)
         call = conform.attention(call, forward=True)
         written = conform.writable(out, conform.padded_dim(out.size(-1), call.k.itemsize))
-        self._launcher.forward(call, written, lse, lse_remainder, random_bytes, True)
+        self._launcher.forward(call, written, lse, random_bytes, True)
         conform.copy_back(out, written)
 
     def backward(self, call: Attention, gradients: Gradients) -> None:

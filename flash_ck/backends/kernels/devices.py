@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from flash_ck import _C
 from flash_ck.rtc import Binary, Kernel
@@ -21,6 +20,7 @@ class Device(ABC):
         self.target: Target = find_target(target)
         self.units = units  # compute units, or multiprocessors
         self.memory = memory
+        self._allocate = torch.empty(0, dtype=torch.uint8, device=memory).new_empty
         self._loaded: dict[str, _C.Kernel] = {}
 
     def launcher(self, catalogue: "_C.Catalogue") -> _C.Launcher:
@@ -45,9 +45,6 @@ class Device(ABC):
 
     def _stream(self) -> int:
         return 0
-
-    def _allocate(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self.memory)
 
     @abstractmethod
     def _build(self, kernel: Kernel) -> Any: ...

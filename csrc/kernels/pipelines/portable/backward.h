@@ -29,7 +29,7 @@ struct PortableBackward {
   static constexpr int kPartsDown = kWaves >= 4 * kPartsAcross ? 4 : kWaves >= 2 * kPartsAcross ? 2 : 1;
   static constexpr int kPartRows = max(Config::kBlockSize, kQueries / kPartsDown);
   static constexpr int kParts = kQueries / kPartRows * kPartsAcross, kWaveParts = ceil_div(kParts, kWaves);
-  static_assert(kWaves <= kTurnstiles);
+  static_assert(kWaves <= kSemaphores);
 
   using Scores = Fragment<Config::kBlockSize, kWaveRows, kQueries>;
   using Rows = BackwardRows<Config, Scores>;
