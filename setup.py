@@ -8,7 +8,6 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-import ninja
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -57,8 +56,8 @@ class BuildWithNinja(build_ext):
         ]
         write_if_changed(folder / "build.ninja", "\n".join(rules).encode())
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-        program = shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja")
-        subprocess.run([program, "-f", folder / "build.ninja", "-j", jobs], check=True)
+        path = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])  # a venv may not be active
+        subprocess.run(["ninja", "-f", folder / "build.ninja", "-j", jobs], env=os.environ | {"PATH": path}, check=True)
 
         built = Path(self.get_ext_fullpath(extension.name))
         built.parent.mkdir(parents=True, exist_ok=True)

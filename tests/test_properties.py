@@ -20,7 +20,6 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import flash_ck.backends
-from flash_ck import _C
 from flash_ck.backends import kernels
 from tests.support import layouts, reference, strategies
 from tests.support.backends import BackendUnderTest, Poisoning, select
@@ -226,14 +225,19 @@ class Vandal:
 def test_the_guards_notice_one_workspace_overrunning_into_the_next(backend, monkeypatch):
     if not backend.has_kernels:
         pytest.skip("the torch backend has no workspaces")
-    guarded = Guarded(kernels.Kernels(select(torch.empty(0, device=backend.device)).device), backend.device, {})
-    # The host reckons with fewer columns of dq than the kernels write.
-    tiles = _C.Tiles
-    monkeypatch.setattr(_C, "Tiles", lambda **given: tiles(**given | {"head_dim": 32}))
+    device, sizes = select(torch.empty(0, device=backend.device)).device, []
+
+    def allocate(size):
+        sizes.append(size)
+        return torch.empty(size - 16 * (len(sizes) == 1), dtype=torch.uint8, device=backend.device)
+
+    monkeypatch.setattr(device, "_allocate", allocate)
+    guarded = Guarded(kernels.Kernels(device), backend.device, {})
     monkeypatch.setattr(flash_ck.backends, "select", lambda _: guarded)
     q = torch.randn(1, 20, 2, 64, dtype=torch.bfloat16, requires_grad=True)
     with pytest.raises(AssertionError, match="overrun"):
-        flash_ck.flash_attn_func(q, q, q, deterministic=True).sum().backward()
+        flash_ck.flash_attn_func(q, q, q).sum().backward()
+    assert len(sizes) == 2  # the statistics, and then the sums of dq
 
 
 @pytest.mark.parametrize("victim", ["an input", "a gap", "before an output", "after an output", "after a workspace"])

@@ -23,16 +23,24 @@ def test_decode(backend, num_splits):
 @pytest.mark.parametrize("attend", [layouts.cached, pytest.param(layouts.unified, marks=core)])
 @pytest.mark.parametrize("ragged", [False, True], ids=["alike", "ragged"])
 def test_the_device_uses_fewer_splits_for_like_lengths(backend, attend, ragged):
-    with backend.record() as launched:
-        batch, keys = select(backend.index([])).device.units, 4200  # a block for each unit
-        qkv, lengths = backend.qkv(batch, 1, keys, 8, 1), [keys - entry % 20 for entry in range(batch)]
-        lengths[1] = 900 if ragged else keys
+    def inputs(batch):
+        lengths = [keys - entry % 2 * (1500 if ragged else 20) for entry in range(batch)]
         options = {"seqused_k": backend.index(lengths), "learnable_sink": backend.rand(8), "causal": True}
         if attend is layouts.unified:
             options["seqused_q"] = backend.index([1] * batch)
-        out = verify(backend, *qkv, attend, train=(), **options)["out"]
-    most, fewer = (_C.choose_splits(launched[-1]._tiles, batch, keys, batch, ragged) for ragged in (True, False))
-    assert fewer < most and same_bits(out, attend(*qkv, num_splits=most, **options)[0]) == ragged
+        return backend.qkv(batch, 1, keys, 8, 1), options
+
+    def splits(batch, ragged):
+        return _C.choose_splits(launched[-1]._tiles, batch, keys, select(qkv[0]).device.units, ragged)
+
+    keys = 2100
+    qkv, options = inputs(2)
+    with backend.record() as launched:
+        attend(*qkv, **options)
+    batch = next(batch for batch in range(2, 2000) if splits(batch, False) < splits(batch, True))
+    qkv, options = inputs(batch)
+    out = verify(backend, *qkv, attend, train=(), **options)["out"]
+    assert same_bits(out, attend(*qkv, num_splits=splits(batch, ragged), **options)[0])
 
 
 @gpu

@@ -39,6 +39,9 @@ class HopperForward {
   using Weight = typename Shared::Weight;
   using Weights = Operands<Mma<Weight, 16>, 16, kKeys>;
   using Rows = ForwardRows<Config, Scores, Weight>;
+  // ptxas hoists a release's arithmetic above the ping-pong's signal, which costs 5% at head dim 64. With a stage to
+  // spare, the keys can wait until after the softmax.
+  static constexpr bool kReleasesKeysLate = Config::kPingPong && Config::kStages > 2;
   // Named barriers, one of each kind for each warpgroup. 0 is block_sync's.
   static constexpr int kPingPongBarriers = 1, kGroupBarriers = kPingPongBarriers + kGroups;
 
@@ -76,7 +79,7 @@ class HopperForward {
     int tile = tiles.end - 1;
     // ptxas moves a wgmma wait up as far as it can, and this branch is also what keeps the softmax above one.
     auto look_ahead = [&](int next_tile, u32 next_count) {
-      if (next_tile < tiles.begin) return;
+      if (next_tile < tiles.begin) return release_queries();
       rows.begin(next_tile);
       shared_.key_channel.wait(next_count);
     };
@@ -87,7 +90,7 @@ class HopperForward {
     start_scores(scores, queries, count_);
     rows.draw();
     wait_for_products<0>(scores);
-    release_keys(count_, tile == tiles.begin);
+    shared_.key_channel.release(count_);
     rows.weigh(scores);
     look_ahead(tile - 1, count_ + 1);
     round_weights();
@@ -102,12 +105,13 @@ class HopperForward {
       rows.draw();
 
       wait_for_products<1>(scores);
-      release_keys(count_ + 1, tile - 1 == tiles.begin);
+      if (!kReleasesKeysLate) shared_.key_channel.release(count_ + 1);
       rows.weigh(scores);
       pin(scores);
       look_ahead(tile - 2, count_ + 2);
 
       wait_for_products<0>(sums, weights);
+      if (kReleasesKeysLate) shared_.key_channel.release(count_ + 1);
       value_channel().release(count_);
       round_weights();
       rows.rescale(sums);
@@ -154,9 +158,8 @@ class HopperForward {
                                                   shared_.keys[shared_.key_channel.stage(count)].rows());
   }
 
-  DEVICE void release_keys(u32 count, bool last) {
-    shared_.key_channel.release(count);
-    if (!Config::kQueriesInRegisters && last) shared_.query_channel.release(query_count_);
+  DEVICE void release_queries() {
+    if constexpr (!Config::kQueriesInRegisters) shared_.query_channel.release(query_count_);
   }
 
   DEVICE auto& value_channel() { return kWidens ? shared_.wide_channel : shared_.value_channel; }
