@@ -36,8 +36,10 @@ _FORMS = {
     **{name: f"fast_{name}({{}})" for name in ("exp2", "sqrt", "tanh")},
 }
 _INDICES = "int batch, int head, int query, int key, const Captured* captured"
-# A kernel holds a copy of an inlined function for each score of a lane. At this length that takes 20 s to compile.
-_MAX_INLINED_LINES = 512
+# A kernel holds a copy of an inlined function for each score of a lane. At this size that takes 20 s to compile.
+_MAX_INLINED_SIZE = 512
+# About how many plain operations these are as long to compile as.
+_SIZES = {"load": 6, "erf": 12, **dict.fromkeys(("floor_divide", "truncate_divide", "fmod", "power", "sin", "cos"), 24)}
 
 
 def _literal(value: float, kind: Kind) -> str:
@@ -95,7 +97,8 @@ def _function(declaration: str, results: list[Node], returned: str) -> list[str]
             expression = _expression(node, [names[x] for x in node.operands], node in inexact)
             body.append(f"const {_TYPES[node.kind]} {names[node]} = {expression};")
     body.append(f"return {returned.format(*(names[result] for result in results))};")
-    qualifiers = "DEVICE" if len(body) <= _MAX_INLINED_LINES else "DEVICE_NO_INLINE"
+    size = len(body) + sum(_SIZES.get(node.primitive, 0) for node in nodes)
+    qualifiers = "DEVICE" if size <= _MAX_INLINED_SIZE else "DEVICE_NO_INLINE"
     return [f"static {qualifiers} {declaration} {{", *(f"  {line}" for line in body), "}"]
 
 
