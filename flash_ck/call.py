@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -56,11 +56,6 @@ class Attention(NamedTuple):
     captured: Sequence[Tensor] = ()  # the tensors that `mods` indexes
 
     @property
-    def key_slots(self) -> int:
-        """The keys that a batch entry has room for; with packed keys, all of them."""
-        return self.k.shape[-3] * (1 if self.block_table is None else self.block_table.shape[1])
-
-    @property
     def keep_threshold(self) -> int:
         """A score survives dropout when its random byte is at most this."""
         return math.floor(255 * (1 - self.dropout_p))
@@ -107,6 +102,20 @@ class Request(NamedTuple):
     v_descale: checks.Descale = None
     mods: str = ""
     captured: Sequence[Tensor] = ()
+
+
+Record = TypeVar("Record", Attention, Request)
+
+
+def replaced(record: Record, **changes: Any) -> Record:
+    """`_replace`, which torch 2.8 cannot compile."""
+    fields: list[Any] = [changes.get(name, record[place]) for place, name in enumerate(type(record)._fields)]
+    return type(record)(*fields)
+
+
+def key_slots(call: Attention) -> int:
+    """The keys that a batch entry has room for; with packed keys, all of them."""
+    return call.k.shape[-3] * (1 if call.block_table is None else call.block_table.shape[1])
 
 
 def check(request: Request, autocast: torch.dtype | None = None) -> Attention:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flash_ck import _C, autograd, checks
-from flash_ck.call import Attention, Request, check
+from flash_ck.call import Attention, Request, check, replaced
 from flash_ck.ops import bounds, library
 from flash_ck.ops.seed import draw_rng_state
 
@@ -47,7 +47,7 @@ def attend(
     call, observed = checked(request)
     with_random_bytes = False
     if call.dropout_p:
-        call, with_random_bytes = call._replace(rng_state=draw_rng_state(call.q)), bool(return_attn_probs)
+        call, with_random_bytes = replaced(call, rng_state=draw_rng_state(call.q)), bool(return_attn_probs)
     lse: Tensor | None
     if observed:
         out, lse, random_bytes = autograd.attend(call, bool(deterministic), with_random_bytes)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from flash_ck import checks
-from flash_ck.call import DENSE, PAGED, Attention, Request, cache_compute_dtype, check
+from flash_ck.call import DENSE, PAGED, Attention, Request, cache_compute_dtype, check, key_slots, replaced
 from flash_ck.interface.dispatch import checked
 from flash_ck.ops import attention, library
 
@@ -40,7 +40,7 @@ def unified(request: Request, out: Tensor | None) -> Tensor:
     if observed or not library.are_plain((out,)):
         library.prepare_to_write(out)
         # torch.export cannot load a change of grad mode round an op that has no result.
-        recorded = any(x is not None and x.requires_grad for x in (*library.tensors_of(call), out))
+        recorded = any(isinstance(x, Tensor) and x.requires_grad for x in (*call, *call.captured, out))
         with torch.no_grad() if recorded else contextlib.nullcontext():
             attention.forward_into(call, out)
     else:
@@ -79,7 +79,7 @@ def _check_cache(request: Request, autocast: torch.dtype | None) -> Attention:
             limit = f"{capacity - request.appended} (the capacity less the new keys)"
             raise ValueError(f"cache_seqlens must be from 0 to {limit}, got {length}")
         ends = q.new_full((batch,), length, dtype=torch.int32)
-    return check(request._replace(k=k_cache, v=v_cache, seqused_k=ends), autocast)
+    return check(replaced(request, k=k_cache, v=v_cache, seqused_k=ends), autocast)
 
 
 def _check_append(call: Attention, k: Any, v: Any, cos: Any, sin: Any) -> New:
@@ -88,7 +88,7 @@ def _check_append(call: Attention, k: Any, v: Any, cos: Any, sin: Any) -> New:
         raise ValueError(f"k and v must be given together, but {'k' if k is None else 'v'} is None")
     if call.seqused_k is None:
         raise ValueError("cache_seqlens must say where k and v go, but it is None")
-    if call.appended > (capacity := call.key_slots):
+    if call.appended > (capacity := key_slots(call)):
         raise ValueError(f"k must have at most the cache's capacity of {capacity} tokens, got {call.appended}")
     q, cache_dtype = call.q, call.k.dtype
     if (dtype := checks.autocast_dtype(q)) is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flash_ck import checks
-from flash_ck.call import Attention, Request
+from flash_ck.call import Attention, Request, replaced
 from flash_ck.interface.dispatch import checked
 from flash_ck.ops import attention, bounds, library, overlap
 from flash_ck.ops.seed import draw_rng_state
@@ -50,7 +50,7 @@ def forward(
     if out is not None:
         checks.out(out, q, call.v)
     if call.dropout_p:
-        call = call._replace(rng_state=draw_rng_state(q))
+        call = replaced(call, rng_state=draw_rng_state(q))
     flags = (False, bool(with_random_bytes and call.dropout_p), False)
     if library.is_observed(call, (out,)):
         library.prepare_to_write(out)
@@ -85,7 +85,7 @@ def backward(
         if rng_state is None:
             raise ValueError("rng_state must be the forward pass's when dropout_p is above 0, but it is None")
         checks.shaped("rng_state", rng_state, (torch.int64,), q.device, (2,))
-        call = call._replace(rng_state=rng_state)
+        call = replaced(call, rng_state=rng_state)
 
     arguments = (out, lse, dout, None, bool(deterministic), False)
     with torch.no_grad():

@@ -5,15 +5,15 @@ import os
 import torch
 from torch import Tensor
 
-from flash_ck.call import Attention
+from flash_ck.call import Attention, key_slots
 from flash_ck.limits import MAX_SEQUENCE_HEADS, MAX_TOKENS
 from flash_ck.mods.program import check_captured
 
 
 def check_sizes(call: Attention) -> None:
-    queries, key_slots = call.q.shape[-3], call.key_slots
-    if queries > MAX_TOKENS or key_slots > MAX_TOKENS:
-        raise ValueError(f"q and k must each have fewer than 2**30 tokens, got {queries} and {key_slots}")
+    queries, keys = call.q.shape[-3], key_slots(call)
+    if queries > MAX_TOKENS or keys > MAX_TOKENS:
+        raise ValueError(f"q and k must each have fewer than 2**30 tokens, got {queries} and {keys}")
     if (batch := _batch(call)) * (heads := call.q.shape[-2]) > MAX_SEQUENCE_HEADS:
         raise ValueError(f"q must have batch * heads below 2**31, got {batch} * {heads}")
     if call.mods:
@@ -28,7 +28,7 @@ def check_values(call: Attention, sized_by_max_seqlen: bool = False, rotary_posi
     if call.q.is_cuda and (os.environ.get("FLASH_CK_CHECK") != "1" or torch.cuda.is_current_stream_capturing()):
         return
     _check_queries(call)
-    ends = _check_keys(call, _batch(call), call.key_slots)
+    ends = _check_keys(call, _batch(call), key_slots(call))
     if cu_seqlens_q is not None and (sized_by_max_seqlen or call.bias is not None or call.attn_mask is not None):
         _within("the key lengths", ends, call.max_seqlen_k, "max_seqlen_k, which sizes bias, attn_mask and S_dmask")
     if rotary_positions is not None and queries_advance(call):
@@ -71,14 +71,14 @@ def _check_queries(call: Attention) -> None:
         _within("seqused_q", call.seqused_q, slots, "the sequence's length")
 
 
-def _check_keys(call: Attention, batch: int, key_slots: int) -> Tensor:
+def _check_keys(call: Attention, batch: int, slots: int) -> Tensor:
     """Returns where each sequence's live keys end."""
     if call.cu_seqlens_k is None:
-        ends = torch.full((batch,), key_slots, device="cpu")
+        ends = torch.full((batch,), slots, device="cpu")
     elif call.block_table is None:
-        ends = _lengths("cu_seqlens_k", call.cu_seqlens_k, key_slots)
+        ends = _lengths("cu_seqlens_k", call.cu_seqlens_k, slots)
     else:
-        ends = _within("the differences of cu_seqlens_k", call.cu_seqlens_k.diff(), key_slots, "what block_table holds")
+        ends = _within("the differences of cu_seqlens_k", call.cu_seqlens_k.diff(), slots, "what block_table holds")
 
     if call.seqused_k is not None:
         name = "seqused_k or cache_seqlens" if call.cu_seqlens_q is None else "seqused_k"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from flash_ck.call import Attention
+from flash_ck.call import Attention, key_slots
 from flash_ck.ops import attention
 from flash_ck.ops.library import Op
 
@@ -23,7 +23,7 @@ def _lengths(cu_seqlens: Tensor | None, used: Tensor | None, batch: int, longest
 
 def _scores(call: Attention) -> int:
     if call.cu_seqlens_q is None:
-        batch, longest_q, longest_k = *call.q.shape[:2], call.key_slots
+        batch, longest_q, longest_k = *call.q.shape[:2], key_slots(call)
     else:
         batch, longest_q, longest_k = call.cu_seqlens_q.shape[0] - 1, call.max_seqlen_q, call.max_seqlen_k
     if not any(map(_has_values, (call.cu_seqlens_q, call.seqused_q, call.seqused_k))):

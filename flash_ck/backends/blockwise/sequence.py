@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flash_ck.call import Attention
+from flash_ck.call import Attention, key_slots
 
 # Large enough that PyTorch's time per operation is small beside the products; a head's scores still fit the L2.
 QUERY_TILE, KEY_TILE = 128, 512
@@ -87,7 +87,7 @@ def spans(call: Attention) -> Iterator[Span]:
     )
     cu_q, cu_k, used_q, used_k, leftpad, entries = (None if t is None else t.tolist() for t in indices)
     batch = len(call.q) if cu_q is None else len(cu_q) - 1
-    capacity = call.key_slots
+    capacity = key_slots(call)
     if all(t is None for t in indices):
         yield Span(call, slice(0, batch), slice(0, batch), 0, call.q.shape[1], 0, capacity)
         return
