@@ -36,6 +36,11 @@ def lse_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
+def lse_shape(q: Tensor) -> tuple[int, ...]:
+    shape = q.shape
+    return (shape[0], shape[2], shape[1]) if len(shape) == 4 else (shape[1], shape[0])
+
+
 def axes(name: str, value: Any, layout: tuple[str, ...]) -> torch.Size:
     """The shape of a tensor that has these axes."""
     if not isinstance(value, Tensor):

@@ -15,6 +15,7 @@ from flash_ck.backends import kernels
 from flash_ck.backends.blockwise import Blockwise
 from flash_ck.backends.protocol import Append, Backend, Gradients
 from flash_ck.call import Attention
+from flash_ck.checks import lse_dtype, lse_shape, output_dtype
 from flash_ck.cli import device, info
 from flash_ck.rtc import Solution, pipelines
 from flash_ck.rtc.toolchain.kernel import dtype_name
@@ -118,8 +119,8 @@ def _results(backend: Backend, case: Case, move: Callable[[Tensor], Tensor]) -> 
     if isinstance(call, Append):
         backend.append(call, rotated := torch.empty_like(q))
         return {"q": rotated, "k_cache": call.k_cache, "v_cache": call.v_cache}
-    out = q.new_empty(*q.shape[:-1], call.v.size(-1), dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype)
-    lse = q.new_empty(2, *q[..., 0].mT.shape, dtype=torch.promote_types(out.dtype, torch.float32))
+    out = q.new_empty(*q.shape[:-1], call.v.size(-1), dtype=output_dtype(q))
+    lse = q.new_empty(2, *lse_shape(q), dtype=lse_dtype(q))
     backend.forward(call, out, lse, None)
     found = {"out": out, "lse": lse[0].nan_to_num(torch.nan, neginf=0.0)}
     if case.backward:

@@ -77,7 +77,7 @@ def backward(
     checks.tensor("k", call.k, checks.FLOAT_OR_DOUBLE, q.device)
     for name, tensor in (("out", out), ("dout", dout)):
         checks.shaped(name, tensor, (q.dtype,), q.device, (*q.shape[:-1], call.v.shape[-1]))
-    checks.shaped("softmax_lse", lse, (checks.lse_dtype(q),), q.device, (*q.shape[:-3], q.shape[-2], q.shape[-3]))
+    checks.shaped("softmax_lse", lse, (checks.lse_dtype(q),), q.device, checks.lse_shape(q))
     buffers: Any = tuple(x.new_empty(x.shape) if dx is None else dx for x, dx in zip(inputs, into, strict=True))
     for name, x, dx in zip(("dq", "dk", "dv"), inputs, buffers, strict=True):
         checks.shaped(name, dx, (x.dtype,), x.device, x.shape)

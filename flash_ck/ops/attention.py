@@ -8,7 +8,7 @@ from torch import Tensor
 from flash_ck import backends
 from flash_ck.backends.protocol import Append, Gradients
 from flash_ck.call import Attention
-from flash_ck.checks import lse_dtype, output_dtype
+from flash_ck.checks import lse_dtype, lse_shape, output_dtype
 from flash_ck.ops import bounds, overlap
 from flash_ck.ops.library import Op
 
@@ -16,9 +16,7 @@ Buffers = tuple[Tensor, Tensor, Tensor]
 
 
 def _allocate_lse(q: Tensor, *leading: int) -> Tensor:
-    shape = q.shape
-    sizes = (shape[0], shape[2], shape[1]) if len(shape) == 4 else (shape[1], shape[0])
-    return q.new_empty((*leading, *sizes), dtype=lse_dtype(q))
+    return q.new_empty((*leading, *lse_shape(q)), dtype=lse_dtype(q))
 
 
 def _allocate_like(x: Tensor) -> Tensor:

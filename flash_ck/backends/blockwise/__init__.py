@@ -9,7 +9,7 @@ from torch import Tensor
 from flash_ck.backends.blockwise import attention, cache
 from flash_ck.backends.protocol import Append, Gradients, split_lse
 from flash_ck.call import Attention
-from flash_ck.checks import lse_dtype
+from flash_ck.checks import lse_dtype, lse_shape
 
 
 @contextmanager
@@ -19,16 +19,13 @@ def _as_a_kernel() -> Iterator[None]:
         yield
 
 
-def _like_an_lse(q: Tensor) -> Tensor:
-    return torch.empty_like(q[..., 0].mT, dtype=lse_dtype(q))
-
-
 class Blockwise:
     """Implements `protocol.Backend`."""
 
     @_as_a_kernel()
     def forward(self, call: Attention, out: Tensor, lse: Tensor | None, random_bytes: Tensor | None) -> None:
-        lse, remainder = split_lse(call.q, _like_an_lse(call.q) if lse is None else lse)
+        q = call.q
+        lse, remainder = split_lse(q, q.new_empty(lse_shape(q), dtype=lse_dtype(q)) if lse is None else lse)
         attention.forward(call, out, lse, torch.empty_like(lse) if remainder is None else remainder, random_bytes)
 
     @_as_a_kernel()
