@@ -30,6 +30,7 @@ def pytest_terminal_summary(terminalreporter):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "core: by default, runs on every simulated target and not only on gfx942")
+    config.addinivalue_line("markers", "cdna: by default, runs on the simulated CDNA pipeline too, at any length")
     config.addinivalue_line("markers", "gpu(gib=0): needs a GPU, and that much of its memory")
     # Only loadgroup scheduling keeps the tests that need many GiB apart.
     if getattr(config.option, "dist", None) == "load":
@@ -41,21 +42,23 @@ def pytest_configure(config):
 
 
 def chosen_backends(config):
-    """The backends that run every test, and those that run the core."""
+    """The backends that run every test, and for each of the others, the marker of the tests that it runs."""
     if option := config.getoption("backend"):
         names = option.split(",")
-        if unknown := [name for name in names if name not in backends.NAMES and not name.startswith("sim:")]:
+        known = (*backends.NAMES, "hip" + backends.ON_CDNA, "gpu" + backends.ON_CDNA)
+        if unknown := [name for name in names if name not in known and not name.startswith("sim:")]:
             raise pytest.UsageError(f"--backend takes {', '.join(backends.NAMES)}; got {', '.join(unknown)}")
-        return names, []
+        return names, {}
     if torch.cuda.is_available():
-        return ["gpu", "gpu:portable"], []
-    return ["torch", backends.SIMULATED[0]], list(backends.SIMULATED[1:])
+        return ["gpu", "gpu:portable"], {}
+    first, *others = backends.SIMULATED
+    return ["torch", first], dict.fromkeys(others, "core") | {first + backends.ON_CDNA: "cdna"}
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        everything, core = chosen_backends(metafunc.config)
-        metafunc.parametrize("backend", everything + core, indirect=True)
+        everything, markers = chosen_backends(metafunc.config)
+        metafunc.parametrize("backend", [*everything, *markers], indirect=True)
 
 
 def backend_name(item):
@@ -71,8 +74,10 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    _, core = chosen_backends(config)
-    items[:] = [item for item in items if backend_name(item) not in core or item.get_closest_marker("core")]
+    _, markers = chosen_backends(config)
+    items[:] = [
+        item for item in items if not (mark := markers.get(backend_name(item))) or item.get_closest_marker(mark)
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +95,8 @@ def backend(request, monkeypatch, same_start):
     gib = gpu.kwargs.get("gib", 0) if gpu else 0
     if gib and torch.cuda.mem_get_info()[0] < gib * 2**30:
         pytest.skip(f"needs {gib} GiB of free GPU memory")
-    yield chosen
+    with chosen.preference():
+        yield chosen
     chosen.calls.clear()
     if chosen.is_gpu:
         torch.cuda.synchronize()  # a fault belongs to the test that caused it

@@ -31,8 +31,11 @@ def assert_pipeline(backend, feature, d):
     with backend.record() as launched:
         verify(backend, *backend.qkv(1, 260, 272, 2, 1, d), num_splits=1, **FEATURES[feature](backend))
     main = {(s.problem.op, s.pipeline) for s in launched if s.problem.op in ("fwd", "bwd")}
-    pipeline = "hopper" if backend.is_hopper else "portable"
-    assert main == {("fwd", pipeline), ("bwd", pipeline)}
+    is_cdna = backend.arch.startswith("gfx9") and backend.name != "gpu:portable"
+    pipeline = "hopper" if backend.is_hopper else "cdna" if is_cdna else "portable"
+    # There the portable backward pass is the faster one.
+    backward = "portable" if is_cdna and (feature, d) == ("dropout", 64) else pipeline
+    assert main == {("fwd", pipeline), ("bwd", backward)}
 
 
 @pytest.mark.parametrize("feature", FEATURES)

@@ -121,6 +121,11 @@ class Solution(Generic[ProblemType]):
         return self._pipeline.kernel(self.problem, self._target, self._tiling)
 
     @property
+    def _purpose(self) -> str:
+        """For the line that a long wait prints."""
+        return f"{self.problem.op}, {self.problem.dtype}, head dim {self.problem.head_dim}: {self.name}"
+
+    @property
     def _tiles(self) -> _C.Tiles:
         return _C.Tiles(
             queries=self.tile_queries,

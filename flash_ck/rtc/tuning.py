@@ -57,7 +57,7 @@ def _parse(result: Mapping[str, Any]) -> _Key:
             if isinstance(field.default, int) and not isinstance(value := getattr(key[1], field.name), int):
                 raise ValueError(f"{field.name} must be like {json.dumps(field.default)}, got {json.dumps(value)}")
         target = find_target(result["device"].rpartition("(")[2].removesuffix(")"))
-        names = [solution.name for solution in key[1].solutions(target.arch)]
+        names = [solution.name for solution in key[1]._ranked(target.arch)]
     except (TypeError, AttributeError) as error:
         raise ValueError(error) from None
     if result["solution"] not in names:

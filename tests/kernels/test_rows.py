@@ -66,6 +66,8 @@ def test_row(use_backend, name, target, op, tier, tiling, row, variant):
         pytest.skip(f"the row is for others of {target}'s family")
     backend = use_backend(name)
     make_options, less = VARIANTS["causal" if tiling.fp8 or tiling.widens_late else variant]
+    if (op, row.split()[0], tiling.asynchronous) == ("fwd", "cdna", True):
+        less = [columns // 32 * 32 for columns in less]  # it refuses other head dims
     # The tile's own loop goes round its stages, and both of its edges are ragged.
     steps = max(tiling.stages + 1, 3)
     sq, sk = (

@@ -75,8 +75,8 @@ def test_the_simulator_builds_nothing_ahead(monkeypatch):
 @pytest.mark.parametrize(("seconds", "quiet", "lines"), [(0, "", 0), (1.5, "", 1), (1.5, "1", 0)])
 def test_a_long_wait_is_announced_once(monkeypatch, capsys, seconds, quiet, lines):
     monkeypatch.setenv("FLASH_CK_QUIET", quiet)
-    waiting.build_all([KERNEL] * 3, lambda kernel: time.sleep(seconds), "a merge")
-    assert capsys.readouterr().err.count("flash_ck: compiling a merge.") == lines
+    waiting.build_all([KERNEL] * 3, lambda kernel: time.sleep(seconds), "gfx942", "a merge")
+    assert capsys.readouterr().err.count("flash_ck: compiling a kernel for gfx942 (a merge).") == lines
 
 
 def test_the_notice_names_the_process_that_holds_the_lock(monkeypatch, capsys):
@@ -85,5 +85,5 @@ def test_the_notice_names_the_process_that_holds_the_lock(monkeypatch, capsys):
         holder.stdout.readline()
         announce = waiting._announce
         monkeypatch.setattr(waiting, "_announce", lambda purpose: (announce(purpose), holder.stdin.close()))
-        (entry,) = waiting.build_all([KERNEL], lambda kernel: cache.file("test", ["key"], None), "a merge")
+        (entry,) = waiting.build_all([KERNEL], lambda kernel: cache.file("test", ["key"], None), "gfx942", "a merge")
     assert entry.read_text() == "built" and f"waiting for process {holder.pid}," in capsys.readouterr().err

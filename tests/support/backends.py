@@ -13,6 +13,8 @@ from tests.toolchains import missing, require_host_compiler
 
 SIMULATED = ("sim:gfx942", "sim:sm_80", "sim:sm_90a", "sim:gfx90a", "sim:gfx950", "sim:gfx1100", "sim:gfx1201")
 NAMES = ("torch", *SIMULATED, "hip", "gpu", "gpu:portable")
+# Calls take the CDNA pipeline only at lengths that few tests have. With this suffix, a backend takes it at any.
+ON_CDNA = "+cdna"
 
 
 def poison(*tensors):
@@ -58,7 +60,8 @@ class Poisoning:
 
 class BackendUnderTest:
     def __init__(self, name):
-        self.name = name
+        self.prefers_cdna = name.endswith(ON_CDNA)
+        self.name = name = name.removesuffix(ON_CDNA)
         self.is_gpu = name.startswith("gpu")
         self.has_kernels = name != "torch"
         self.device = torch.device("cuda" if self.is_gpu else "cpu")
@@ -77,6 +80,14 @@ class BackendUnderTest:
             monkeypatch.setenv(variable, value)
         monkeypatch.setattr(flash_ck.backends, "select", self.select)
         return self
+
+    def preference(self):
+        """A context in which calls take the pipeline that the backend's name asks for."""
+
+        def chooser(solutions):
+            return next((solution for solution in solutions if solution.pipeline == "cdna"), solutions[0])
+
+        return kernels.force(chooser) if self.prefers_cdna else contextlib.nullcontext()
 
     def select(self, tensor):
         workspaces = PoisonedAllocations if self.has_kernels else contextlib.nullcontext

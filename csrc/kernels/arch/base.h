@@ -77,9 +77,6 @@ DEVICE constexpr T clamp(T x, T low, T high) {
 DEVICE constexpr int ceil_div(int a, int b) { return (u32(a) + b - 1) / u32(b); }
 DEVICE constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
-// Keeps rare code out of a hot loop's way.
-DEVICE constexpr bool rarely(bool condition) { return __builtin_expect(condition, false); }
-
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000u);
 constexpr float kLog2e = 1.44269504f, kLn2 = 0.69314718f, kTwoPi = 6.28318531f;
 

@@ -10,6 +10,9 @@
 #define DEVICE_NO_INLINE __attribute__((device, noinline))
 #define DEVICE_VARIABLE __attribute__((device))
 
+// Keeps rare code out of a hot loop's way. A macro, since clang would drop the hint before it inlined a function.
+#define rarely(condition) __builtin_expect(condition, false)
+
 template <class T, int kSize>
 using Vector = T __attribute__((ext_vector_type(kSize)));
 
@@ -26,6 +29,8 @@ using Vector = T __attribute__((ext_vector_type(kSize)));
 #define DEVICE __device__ __forceinline__
 #define DEVICE_NO_INLINE __device__ __attribute__((noinline))
 #define DEVICE_VARIABLE __device__
+
+DEVICE constexpr bool rarely(bool condition) { return __builtin_expect(condition, false); }
 
 template <class T, int kSize>
 struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {

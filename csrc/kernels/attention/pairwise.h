@@ -48,7 +48,7 @@ class PairwiseFragment {
       UNROLL
       for (int c = 0; c < Scores::kLaneColumns; c += kRun) {
         const Loaded* source = reinterpret_cast<const Loaded*>(row.at(c));
-        runs_[r][c / kRun] = row.has(c) ? Held{*source} : Held{};
+        runs_[r][c / kRun] = load_or_zero<Held>(source, row.has(c));
       }
     }
   }

@@ -93,6 +93,18 @@ DEVICE PageSlot find_page(const Cache& cache, int entry, u32 key) {
   return {locate<const int>(cache.block_table, entry, 0)[index], key - index * cache.page_size};
 }
 
+struct PageEntry {
+  int page;
+  u32 first_token;
+};
+
+// A tile's first token, and the page of each of its runs.
+template <int kRows, int kPageRun>
+struct TilePages {
+  int first;
+  PageEntry runs[kPageRun > 1 ? kRows / max(kPageRun, 1) : 1];
+};
+
 // The rows of one head of a sequence. A token outside `live` gives the nearest live row in its place: the mask gives
 // that row no weight, and so dead memory, which may hold NaN, is never read.
 //
@@ -110,17 +122,44 @@ class TokenRows {
 
   DEVICE const T* operator()(int token, u32 bytes = 0) const {
     const u32 live = nearest_live(token);
-    return at(page_of(live), live, bytes);
+    return at(page_of(look_up(live)), live, bytes);
   }
 
-  // `rows(i, bytes)` of the tile that starts at token `first`.
+  // Starts the loads from the table for the tile whose first token this is. Nothing waits for them until `from`.
+  template <int kRows>
+  DEVICE TilePages<kRows, kPageRun> pages_from(int first) const {
+    TilePages<kRows, kPageRun> tile{first};
+    if constexpr (kPageRun > 1) {
+      UNROLL
+      for (int i = 0; i < kRows / kPageRun; ++i) tile.runs[i] = look_up(nearest_live(first + i * kPageRun));
+    }
+    return tile;
+  }
+
+  // `rows(i, bytes)` of such a tile, or of the one that starts at token `first`.
+  template <int kRows>
+  DEVICE auto from(const TilePages<kRows, kPageRun>& tile) const {
+    return rows_of<kRows>(tile.first, [&](int i) { return tile.runs[i]; });
+  }
   template <int kRows>
   DEVICE auto from(int first) const {
+    return rows_of<kRows>(first, [&](int i) { return look_up(nearest_live(first + i * kPageRun)); });
+  }
+
+ private:
+  // Without pages, the sequence is one.
+  struct Page {
+    const T* origin;
+    u32 first_token;
+  };
+
+  template <int kRows, class Run>
+  DEVICE auto rows_of(int first, Run run) const {
     if constexpr (kPageRun > 1) {
       static_assert(kRows % kPageRun == 0);
       Page pages[kRows / kPageRun];
       UNROLL
-      for (int i = 0; i < kRows / kPageRun; ++i) pages[i] = page_of(nearest_live(first + i * kPageRun));
+      for (int i = 0; i < kRows / kPageRun; ++i) pages[i] = page_of(run(i));
       return [this, first, pages](u32 row, u32 bytes) {
         Page page = pages[0];
         UNROLL
@@ -135,19 +174,17 @@ class TokenRows {
     }
   }
 
- private:
-  // Without pages, the sequence is one.
-  struct Page {
-    const T* origin;
-    u32 first_token;
-  };
-
   DEVICE u32 nearest_live(int token) const { return clamp(token, live_.begin, live_.end - 1); }
 
-  DEVICE Page page_of(u32 token) const {
-    if constexpr (kPageRun == 0) return {origin_, 0};
+  DEVICE PageEntry look_up(u32 token) const {
+    if constexpr (kPageRun == 0) return {};
     const PageSlot found = find_page(cache_, entry_, token);
-    return {origin_ + min<u32>(found.page, cache_.entry_count - 1) * page_stride_, token - found.slot};
+    return {found.page, token - found.slot};
+  }
+
+  DEVICE Page page_of(PageEntry entry) const {
+    if constexpr (kPageRun == 0) return {origin_, 0};
+    return {origin_ + min<u32>(entry.page, cache_.entry_count - 1) * page_stride_, entry.first_token};
   }
 
   // The bytes go in first, which keeps that sum out of the loops.

@@ -78,6 +78,8 @@ class Softmax {
     });
   }
 
+  DEVICE float sum(int r) const { return rows_[r].sum; }
+
   // Brings the sums of earlier tiles to the present reference.
   template <class Sums>
   DEVICE void rescale(Sums& sums) const {

@@ -17,8 +17,6 @@ class BackwardRows {
   using Stats = Statistics<Config>;
   using Mods = typename Config::Mods;
   using BiasGradient = typename Config::BiasGradient;
-  // The bias is added after the softcap, so its gradient is taken before the softcap's slope goes in.
-  static constexpr bool kLateCapSlope = Config::kSoftcap && kPresent<BiasGradient>;
 
  public:
   // Whether `weigh` leaves in the scores something other than the P that `round` could take at any time.
@@ -105,7 +103,10 @@ class BackwardRows {
     store(sums, Config::kDropout ? params_.keep_scale : 1, params_.dv, first_column, Config::kValueDim);
   }
 
- private:
+ protected:
+  // The bias is added after the softcap, so its gradient is taken before the softcap's slope goes in.
+  static constexpr bool kLateCapSlope = Config::kSoftcap && kPresent<BiasGradient>;
+
   // The statistic of the lane's c-th query.
   static DEVICE float across(const float* values, int c) {
     using Run = Vector<float, min(Scores::kRun, 4)>;

@@ -81,6 +81,8 @@ class ForwardRows {
     softmax_.rescale(sums);
   }
 
+  DEVICE float sum_of_weights(int r) const { return softmax_.sum(r); }
+
   // Writes the LSE, and gives the factor that turns each row of the sums into the output.
   struct Normalisers {
     float of[Scores::kLaneRows];

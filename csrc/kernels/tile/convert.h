@@ -75,17 +75,19 @@ DEVICE u32 pack_word(int i, Value value) {
     return pack_fp8(value(4 * i), value(4 * i + 1), value(4 * i + 2), value(4 * i + 3));
 }
 
-// The same for a product's operand. Where bf16 is rounded in software, this leaves out the test for NaN, which only a
-// NaN whose mantissa is all ones needs: its carry would reach the sign.
+template <class T>
+constexpr bool kRoundsInSoftware = kSame<T, bf16> && !kConvertsBf16;
+
+// To bf16, without the test for NaN, which only a NaN whose mantissa is all ones needs: its carry would reach the sign.
+DEVICE u32 rounded_to_high_half(float x) { return bit_cast<u32>(x) + 0x7fff + (bit_cast<u32>(x) >> 16 & 1); }
+
+// `pack_word` for a product's operand.
 template <class T, class Value>
 DEVICE u32 pack_operand_word(int i, Value value) {
-  if constexpr (kSame<T, bf16> && !kConvertsBf16) {
-    auto rounded = [](u32 bits) { return bits + 0x7fff + (bits >> 16 & 1); };
-    return permute_bytes<0x7632>(rounded(bit_cast<u32, float>(value(2 * i))),
-                                 rounded(bit_cast<u32, float>(value(2 * i + 1))));
-  } else {
+  if constexpr (kRoundsInSoftware<T>)
+    return permute_bytes<0x7632>(rounded_to_high_half(value(2 * i)), rounded_to_high_half(value(2 * i + 1)));
+  else
     return pack_word<T>(i, value);
-  }
 }
 
 // The low or the high two fp8 values of a word, as a pair of T. Exact.

@@ -144,9 +144,9 @@ class StagedCopy {
   Words<4> held_[Cells::kPasses][kStack];
 };
 
-// Straight into shared memory. The copy ends with `async_wait`.
+// Straight into shared memory, each lane to a place of its own. The copy ends with `async_wait`.
 template <class Tile, int kColumns, int kThreads>
-class AsyncCopy {
+class ScatteredCopy {
   using T = typename Tile::T;
   static constexpr int kWidth = kAsyncCopyBytes / sizeof(T);
 
@@ -155,35 +155,67 @@ class AsyncCopy {
 
   template <class Rows>
   DEVICE void fetch(Tile& tile, Rows rows) {
-    if constexpr (kAsyncCopyScatters) {
-      Deal<Tile::kRows, Tile::kColumns / kWidth, kThreads, 8>::for_each([&](int, int row, int cell) {
-        const int column = cell * kWidth;
-        async_copy(tile.plain.at(row, column), rows(row, column * sizeof(T)),
-                   kColumns < Tile::kColumns && column >= kColumns);
-      });
-    } else {
-      // Lanes land side by side, so the block sweeps the whole image, and fills its padding with the row's last cell.
-      static_assert(kColumns == Tile::kColumns);
-      constexpr u32 kRowCells = decltype(tile.plain)::kStride / kWidth, kCells = Tile::kRows * kRowCells;
-      UNROLL
-      for (u32 first = 0; first < kCells; first += kThreads) {
-        const u32 cell = first + thread_index();
-        if (first + kThreads > kCells && cell >= kCells) continue;
-        const int row = Tile::Mma::shared_row(cell / kRowCells),
-                  column = min<int>(cell % kRowCells * kWidth, kColumns - kWidth);
-        async_copy(tile.plain.elements + cell * kWidth, rows(row, column * sizeof(T)));
-      }
-    }
+    Deal<Tile::kRows, Tile::kColumns / kWidth, kThreads, 8>::for_each([&](int, int row, int cell) {
+      const int column = cell * kWidth;
+      async_copy(tile.plain.at(row, column), rows(row, column * sizeof(T)),
+                 kColumns < Tile::kColumns && column >= kColumns);
+    });
   }
 
   DEVICE void commit(Tile&) const {}
+};
+
+// The same where lanes land side by side. The block sweeps the whole image, a wave's worth of cells at a time. Padding
+// within a sweep is filled with its row's last cell.
+template <class Tile, int kThreads>
+class SweptCopy {
+  using T = typename Tile::T;
+  using Image = decltype(Tile::plain);
+  static constexpr int kWidth = kAsyncCopyBytes / sizeof(T), kWaves = kThreads / kWaveSize;
+  static constexpr u32 kRowCells = (Image::kDealt ? Tile::kColumns : Image::kStride) / kWidth;
+  static constexpr u32 kCells = Tile::kRows * kRowCells;
+  static constexpr int kSweepStride = Image::kDealt ? Image::kStride : kWaveSize * kWidth;
+
+ public:
+  static constexpr bool kStaged = false;
+  static constexpr int kPasses = ceil_div(kCells, kThreads);
+
+  template <class Rows>
+  DEVICE void fetch(Tile& tile, Rows rows) {
+    UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (takes_part(pass)) load(tile, pass, source(rows, pass));
+    }
+  }
+
+  // A pass's two steps, for a pipeline that puts products between them.
+  template <class Rows>
+  DEVICE const T* source(Rows rows, int pass) const {
+    const u32 cell = pass * kThreads + thread_index(), sweep = cell / kWaveSize;
+    const int row = Image::kDealt ? Image::row_in_strip(sweep, lane_index() / kRowCells) : cell / kRowCells;
+    return rows(Tile::Mma::shared_row(row), min<int>(cell % kRowCells * kWidth, Tile::kColumns - kWidth) * sizeof(T));
+  }
+  DEVICE void load(Tile& tile, int pass, const T* source) const {
+    if (takes_part(pass)) async_copy(tile.plain.elements + (pass * kWaves + wave_) * kSweepStride, source);
+  }
+
+  DEVICE void commit(Tile&) const {}
+
+ private:
+  DEVICE bool takes_part(int pass) const {
+    const u32 thread = kCells % kWaveSize == 0 ? wave_ * kWaveSize : thread_index();
+    return (pass + 1) * kThreads <= kCells || pass * kThreads + thread < kCells;
+  }
+
+  int wave_ = wave_index();
 };
 
 // A tile can skip the registers when nothing has to be done to it on its way.
 template <class Tile, class Source, int kColumns, int kThreads, bool kAsync, int kLoadBytes = 16>
 using TileCopy = If<kAsync && kLoadBytes == 16 && kSame<Source, typename Tile::T> && !Tile::kTransposed &&
                         (kAsyncCopyScatters || kColumns == Tile::kColumns),
-                    AsyncCopy<Tile, kColumns, kThreads>, StagedCopy<Tile, Source, kColumns, kThreads, kLoadBytes>>;
+                    If<kAsyncCopyScatters, ScatteredCopy<Tile, kColumns, kThreads>, SweptCopy<Tile, kThreads>>,
+                    StagedCopy<Tile, Source, kColumns, kThreads, kLoadBytes>>;
 
 // Into the transposed image, from a matrix that is contiguous along its rows' index: column j starts at
 // `origin + j * stride`. Rows outside `live` become zeros.

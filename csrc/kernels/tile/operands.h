@@ -31,6 +31,10 @@ struct Operands {
     });
   }
 
+  // On CDNA, `round` leaves each lane its own elements. This is the word that holds (r, c) and (r, c + 1).
+  DEVICE u32 pair(int r, int c) const { return operands[r][c / Mma::kLaneDepth][c % Mma::kLaneDepth / 2]; }
+  DEVICE void set_pair(int r, int c, u32 word) { operands[r][c / Mma::kLaneDepth][c % Mma::kLaneDepth / 2] = word; }
+
   // What `round` made of element (r, c), where an operand is as deep as an accumulator block is wide.
   DEVICE float operator()(int r, int c) const {
     static_assert(sizeof(Operand) == Mma::kRows * Mma::kColumns * sizeof(T));

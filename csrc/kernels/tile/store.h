@@ -66,6 +66,16 @@ struct BlockedSums {
     });
   }
 
+  // The same for the lane's i-th element alone.
+  template <class Frag>
+  DEVICE void add(const Frag& fragment, int row, int column, int i) const {
+    static_assert(kAtomicWidth == 1 && kColumns % Frag::kColumns == 0);
+    const int down = i / Frag::kLaneColumns, across = i % Frag::kLaneColumns / kLaneFloats, first = i % kLaneFloats;
+    float* const corner = origin + offset(row, column) + lane_index();
+    atomic_add(corner + (offset(down * kBlockSize, across * kBlockSize) + first * kWaveSize),
+               fragment.blocks[down][across][first]);
+  }
+
   template <class Frag>
   DEVICE void load(Frag& fragment, int row, int column) const {
     for_each_piece(fragment, row, column, [](const float* sums, auto& block, int first) {

@@ -14,7 +14,7 @@ from flash_ck.backends.kernels.devices import Device
 from flash_ck.backends.protocol import Append
 from flash_ck.call import Attention
 from flash_ck.mods import device_source
-from flash_ck.rtc import Kernel, Problem, Solution, tuning, variants
+from flash_ck.rtc import Kernel, Problem, Solution, spills, tuning, variants
 from flash_ck.rtc.pipelines import helpers
 from flash_ck.rtc.toolchain.kernel import dtype_name
 from flash_ck.rtc.toolchain.log import logger
@@ -65,15 +65,14 @@ class Catalogue:
         problem = _problem_of(call, fields)
         problem = replace(problem, packed_heads=variants.packed_heads(problem, group))
         # A winner is one length's, and the longest sequence of a batch would choose it for all.
-        solution = self._solve(problem, tuned=not batch_invariant, forced=_forced)
+        offered = self._offered(problem, tuned=not (batch_invariant or _forced))
+        solution = replace(_forced(offered) if _forced else self._device.best(offered), problem=problem)
         logger.info("%s on %s: %s", problem, solution.target, solution.name)
         self._foresee(problem, group)
         return solution, solution._tiles
 
     def load(self, solution: Solution) -> Loaded:
-        problem = solution.problem
-        what = f"{problem.op}, {problem.dtype}, head dim {problem.head_dim}: {solution.name}"
-        return self._load(what, *variants.launched_by(solution))
+        return self._load(solution._purpose, *variants.launched_by(solution))
 
     def append(self, call: Append) -> Loaded:
         if call.q is not None:
@@ -99,17 +98,16 @@ class Catalogue:
     def _load(self, what: str, *kernels: Kernel) -> Loaded:
         return list(zip(self._device.load(kernels, what), (kernel.threads for kernel in kernels), strict=True))
 
-    def _solve(self, problem: Problem, tuned: bool, forced: Chooser | None = None) -> Solution:
-        """A split call takes the tiles of the whole one."""
+    def _offered(self, problem: Problem, tuned: bool) -> list[Solution]:
+        """Best first. A split call takes the tiles of the whole one."""
         if (pipeline := os.environ.get("FLASH_CK_PIPELINE")) not in (None, "", "portable"):
             raise ValueError(f"FLASH_CK_PIPELINE must be 'portable' or unset, got {pipeline!r}")
         whole = replace(problem, op="fwd") if problem.op == "splitkv" else problem
         offered = [
-            each for each in whole.solutions(self._device.target.arch) if each.pipeline == pipeline or not pipeline
+            each for each in whole._ranked(self._device.target.arch) if each.pipeline == pipeline or not pipeline
         ]
         winner = tuning.winner(self._device.name, whole) if tuned else None
-        chosen = forced(offered) if forced else next((each for each in offered if each.name == winner), offered[0])
-        return replace(chosen, problem=problem)
+        return [each for each in offered if each.name == winner] or offered
 
     def _foresee(self, problem: Problem, group: int) -> None:
         """Has the kernels for the call's other lengths built before they are needed."""
@@ -118,12 +116,16 @@ class Catalogue:
             return
         self._foreseen.add(kind)
 
+        def kernels_of(variant: Problem, tuned: bool) -> Iterator[Kernel]:
+            for solution in spills.possible_firsts(self._offered(variant, tuned)):
+                yield from variants.launched_by(replace(solution, problem=variant))
+
         def kernels() -> Iterator[Kernel]:
             for variant in variants.at_any_length(problem, group):
-                yield from variants.launched_by(self._solve(variant, tuned=False))
+                yield from kernels_of(variant, tuned=False)
             for queries, keys in tuning.tuned_lengths(self._device.name):
                 for variant in variants.at_any_length(replace(problem, seqlen_k=keys), group, [queries]):
-                    yield from variants.launched_by(self._solve(variant, tuned=True))
+                    yield from kernels_of(variant, tuned=True)
 
         self._device.foresee(kernels)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from flash_ck import _C
-from flash_ck.rtc import Binary, Kernel
+from flash_ck.rtc import Binary, Kernel, Solution, spills
 from flash_ck.rtc.toolchain import background, libraries, simulator, waiting
 from flash_ck.rtc.toolchain.targets import Target, find_target
 
@@ -28,10 +28,13 @@ class Device(ABC):
 
     def load(self, kernels: Sequence[Kernel], what: str) -> list[_C.Kernel]:
         if missing := [kernel for kernel in kernels if kernel.source not in self._loaded]:
-            builds = waiting.build_all(missing, self._build, f"a kernel for {self.target.arch} ({what})")
+            builds = waiting.build_all(missing, self._build, self.target.arch, what)
             for kernel, built in zip(missing, builds, strict=True):
                 self._loaded.setdefault(kernel.source, self._load(kernel, built))
         return [self._loaded[kernel.source] for kernel in kernels]
+
+    def best(self, ranked: list[Solution]) -> Solution:
+        return ranked[0]
 
     @abstractmethod
     def foresee(self, kernels: Callable[[], Iterable[Kernel]]) -> None:
@@ -59,6 +62,9 @@ class Driven(Device):
     def __init__(self, name: str, target: str, units: int, memory: torch.device, index: int) -> None:
         super().__init__(name, target, units, memory)
         self._index = index
+
+    def best(self, ranked: list[Solution]) -> Solution:
+        return spills.put_last(ranked)[0]
 
     def foresee(self, kernels: Callable[[], Iterable[Kernel]]) -> None:
         background.wish_for(self.target.arch, kernels)

@@ -1,11 +1,12 @@
 """One object for each folder of csrc/kernels/pipelines, with its tile tables."""
 
+from flash_ck.rtc.pipelines.cdna import Cdna
 from flash_ck.rtc.pipelines.hopper import Hopper
 from flash_ck.rtc.pipelines.pipeline import Pipeline
 from flash_ck.rtc.pipelines.portable import Portable
 from flash_ck.rtc.toolchain.targets import Target
 
-_PIPELINES = (Hopper(), Portable())
+_PIPELINES = (Hopper(), Cdna(), Portable())
 
 
 def of(target: Target) -> list[Pipeline]:

@@ -11,7 +11,7 @@ from flash_ck.rtc.pipelines.tiling import DECODE, LIGHT, PLAIN, SHORT, Tables, T
 
 _forward = partial(Tiling, queries_in_registers=True)
 # A block of one wave waits at no barrier. One fp8 product is deeper than its tile has keys.
-_decode = partial(_forward, queries=16, keys=32, waves=1, fp8=False, suits=DECODE)
+_decode = partial(_forward, queries=16, keys=32, waves=1, looks_ahead=True, fp8=False, suits=DECODE)
 
 # A 32 x 32 block reads half as much LDS for each FLOP as a 16 x 16 one. At two waves a SIMD, one's softmax runs under
 # the other's products, and the sums stay in the registers that the softmax can reach without v_accvgpr moves.

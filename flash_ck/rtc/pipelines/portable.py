@@ -29,6 +29,10 @@ class Portable(Pipeline):
     def resident_blocks(self, tiling: Tiling) -> int:
         return tiling.occupancy if tiling.widens_late else max((4 if tiling.stages > 2 else 8) // tiling.waves, 1)
 
+    def _looks_up_runs(self, tiling: Tiling) -> bool:
+        """Whether keys share a look at the block table. Only a lone wave has lanes that copy several rows of a run."""
+        return tiling.waves == 1
+
     def _own_refusal(self, problem: Features, tiling: Tiling) -> str | None:
         if tiling.widens_late and problem.cache_dtype == problem.dtype:
             return "it is for an fp8 cache under a 16-bit q"
@@ -48,15 +52,16 @@ class Portable(Pipeline):
         if problem.op == "bwd":
             return shared | {
                 "kKeysInRegisters": tiling.keys_in_registers,
+                "kValuesInRegisters": tiling.keys_in_registers or tiling.values_in_registers,
                 "kTransposedImages": tiling.transposed_images,
                 "kWavesPerKey": tiling.waves_per_key,
             }
-        # The keys that share a look at the block table. Only a lone wave has lanes that copy several rows of a run.
-        page_run = _PAGE_RUN if tiling.waves == 1 and problem.page_size % _PAGE_RUN == 0 else 1
+        page_run = _PAGE_RUN if self._looks_up_runs(tiling) and problem.page_size % _PAGE_RUN == 0 else 1
         return shared | {
             "kPageRun": page_run if problem.page_size else 0,
             "kColumnMajorValues": problem.column_major_values,
             "kKeyLoadBytes": problem.key_load_bytes,
             "kValueLoadBytes": problem.value_load_bytes,
+            "kLooksAhead": tiling.looks_ahead,
             "kWidensLate": tiling.widens_late,
         }

@@ -14,10 +14,16 @@ class Suits:
     light: bool = False  # only with few of them: up to two bytes for each score
     from_queries: int = 0
     reworked: bool = False  # only for values that are widened or transposed on their way: fp8, or column-major
+    pages: int = 1  # only for page sizes that are multiples of this; with 0, for none
+    dropout: bool = True
 
     def rank(self, problem: Features) -> int:
         """0 for a tiling made for so few queries, 1 for one that suits, and 2 for the rest."""
         if self.reworked and not problem.reworks_values:
+            return 2
+        if problem.page_size and (not self.pages or problem.page_size % self.pages):
+            return 2
+        if problem.dropout and not self.dropout:
             return 2
         if self.rows is not None:
             return 0 if problem.seqlen_q * problem.packed_heads <= self.rows else 2
@@ -37,17 +43,21 @@ class Tiling:
     occupancy: int = 1  # sets the register budget: waves for each SIMD on AMD, blocks for each SM on NVIDIA
 
     queries_in_registers: bool = False  # forward
+    # Forward: it reads the block table a tile early, and fetches past its last tile to spare the loop a branch.
+    looks_ahead: bool = field(default=False, compare=False)
     widens_late: bool = False  # forward, on NVIDIA: an fp8 cache is widened by each wave, after shared memory
     ping_pong: bool = field(default=False, metadata={"name": "takes_turns"})  # Hopper's forward: between its consumers
     stages_output: bool = False  # Hopper's forward: out leaves through shared memory and TMA
 
-    keys_in_registers: bool = False  # backward, as are the next two
+    keys_in_registers: bool = False  # and their values. Backward, as are the next three
+    values_in_registers: bool = False  # the values alone
     transposed_images: bool = False  # of q and dout, in place of gathers
     waves_per_key: int = 1
 
     shared_kib: int = field(default=0, compare=False)  # what it needs, where some of its family have less
     column_major_kib: int = field(default=0, compare=False)  # and with column-major values, whose image is padded
     fp8: bool | None = field(default=None, compare=False)  # only for fp8 products; or, if False, never
+    may_spill: bool = field(default=False, compare=False)  # so it is chosen only once it is built: see spills.py
     suits: Suits = field(default=Suits(), compare=False)
 
     @property

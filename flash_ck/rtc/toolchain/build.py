@@ -12,12 +12,15 @@ _AMD_FLAGS = ("-std=c++20", "-O3", "-munsafe-fp-atomics")
 # On gfx11, a v_dual_* whose halves read registers of one parity can read a stale value (llvm/llvm-project#220348).
 # Not the target feature "-vopd": that also clears the generation, and the kernel is then dropped in silence.
 _NO_DUAL_ISSUE = ("-mllvm", "-amdgpu-enable-vopd=0")
+# On CDNA, v_pk_*_f32 cannot run beside an MFMA, not even another wave's.
+_NO_PACKED_FP32 = ("-fno-slp-vectorize",)
 _NVIDIA_FLAGS = ("-std=c++20", "-default-device", "--ptxas-options=-v")
 
 
 def _recipe(source: str, arch: str) -> tuple[tuple[str, ...], dict[str, str], list[str]]:
     """The flags, the headers, and the cache's key."""
-    flags = (*_AMD_FLAGS, *_NO_DUAL_ISSUE * arch.startswith("gfx11")) if compilers.is_amd(arch) else _NVIDIA_FLAGS
+    amd_flags = (*_AMD_FLAGS, *_NO_DUAL_ISSUE * arch.startswith("gfx11"), *_NO_PACKED_FP32 * arch.startswith("gfx9"))
+    flags = amd_flags if compilers.is_amd(arch) else _NVIDIA_FLAGS
     headers = sources.headers(source)
     return flags, headers, [arch, " ".join(flags), source, *headers, *headers.values()]
 

@@ -16,7 +16,7 @@ Built = TypeVar("Built")
 _PATIENCE = 1.0  # seconds
 
 
-def build_all(kernels: Sequence[Kernel], build: Callable[[Kernel], Built], purpose: str) -> list[Built]:
+def build_all(kernels: Sequence[Kernel], build: Callable[[Kernel], Built], arch: str, purpose: str) -> list[Built]:
     """Side by side. Not in a pool, which refuses work once the main thread has returned."""
     futures: list[Future[Built]] = [Future() for _ in kernels]
 
@@ -26,7 +26,7 @@ def build_all(kernels: Sequence[Kernel], build: Callable[[Kernel], Built], purpo
         except Exception as error:
             future.set_exception(error)
 
-    notice = threading.Timer(_PATIENCE, _announce, [purpose])
+    notice = threading.Timer(_PATIENCE, _announce, [f"a kernel for {arch} ({purpose})"])
     if os.environ.get("FLASH_CK_QUIET", "0") in ("", "0"):
         _start(notice)
     try:

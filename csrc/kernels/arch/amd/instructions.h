@@ -45,6 +45,16 @@ DEVICE u32 shuffle_xor(u32 x) {
 // Keeps the scheduler from moving instructions across this point. No kind is let through: given a mask that spares
 // scalar instructions, hipRTC 6.3 moves s_barrier above accesses to LDS.
 DEVICE void schedule_fence() { __builtin_amdgcn_sched_barrier(0); }
+// Of the waves of a SIMD that could issue, the one of the highest priority does.
+template <int kPriority>
+DEVICE void set_priority() {
+  __builtin_amdgcn_s_setprio(kPriority);
+}
+// Has a value computed by this point. A fence does not keep the compiler from sinking it into a later block.
+template <class Value>
+DEVICE void pin(const Value& x) {
+  asm volatile("" ::"v"(x));
+}
 // A wave's value, whose origin the compiler forgets: it cannot then keep a register for each sum that uses it.
 DEVICE int opaque(int x) {
   x = wave_uniform(x);  // free if the compiler knows that already; if it does not, the constraint would crash it
@@ -98,14 +108,14 @@ DEVICE u32 widen_native_fp8(u32 word);
 template <class T>
 using LdsPointer = __attribute__((address_space(3))) T*;
 
-// Copies kAsyncCopyBytes a lane from global memory straight to LDS, side by side from the first lane's destination on.
+// Copies kAsyncCopyBytes a lane from global memory straight to LDS, side by side from the wave's destination on.
 // It is assembly because the compiler would wait for its own builtin before every later read of LDS.
 DEVICE void async_copy(void* destination, const void* source) {
-  const u32 first = wave_uniform(u32(u64(LdsPointer<void>(destination))));
+  const u32 first = wave_uniform(u32(u64(destination)));  // the low half of a flat address is the one in LDS
 #if defined(__gfx950__)
-  asm volatile("s_mov_b32 m0, %0\n s_nop 0\n global_load_lds_dwordx4 %1, off" ::"s"(first), "v"(source) : "memory");
+  asm volatile("s_nop 0\n global_load_lds_dwordx4 %1, off" ::"{m0}"(first), "v"(source) : "memory");
 #elif defined(__gfx942__)
-  asm volatile("s_mov_b32 m0, %0\n s_nop 0\n global_load_lds_dword %1, off" ::"s"(first), "v"(source) : "memory");
+  asm volatile("s_nop 0\n global_load_lds_dword %1, off" ::"{m0}"(first), "v"(source) : "memory");
 #endif
 }
 DEVICE void async_commit() {}

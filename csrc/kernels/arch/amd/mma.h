@@ -8,6 +8,13 @@ namespace flash_ck {
 
 DEVICE int lane_index() { return u32(thread_index()) % kWaveSize; }
 
+// A load that only some lanes make is a branch, and a narrow one is waited for there. So the others load zeros.
+DEVICE_VARIABLE Words<16> zeros;
+template <class Held, class Loaded>
+DEVICE Held load_or_zero(const Loaded* source, bool exists) {
+  return Held{*(exists ? source : reinterpret_cast<const Loaded*>(&zeros))};
+}
+
 // There is no instruction for it. The quotient is good to 1e-7, which a large softcap would magnify, so small values
 // are kept as they are: either way 14 bits are right.
 DEVICE float fast_tanh(float x) {
@@ -42,15 +49,20 @@ struct Mma : Layout<kBlockSize> {
   static constexpr bool kReadsTransposed = kCdna4 && sizeof(T) == 2;
   static constexpr bool kShortSums = false;
 
+  static constexpr int kInstructions = kRdna || (kCdna4 && sizeof(T) == 2) ? 1 : 2;
+
   static DEVICE void multiply(Block& sums, const Operand& rows, const Operand& columns) {
-    if constexpr (kRdna || (kCdna4 && sizeof(T) == 2)) {
+    UNROLL
+    for (int i = 0; i < kInstructions; ++i) issue(sums, rows, columns, i);
+  }
+
+  // A product's i-th instruction.
+  static DEVICE void issue(Block& sums, const Operand& rows, const Operand& columns, int i) {
+    if constexpr (kInstructions == 1)
       sums = matrix_product<T, kWords, Lanes::kColumns>(columns, rows, sums);
-    } else {
-      UNROLL
-      for (int i = 0; i < 4; i += 2)
-        sums = matrix_product<T, 2, Lanes::kColumns>(Words<2>{columns[i], columns[i + 1]},
-                                                     Words<2>{rows[i], rows[i + 1]}, sums);
-    }
+    else
+      sums = matrix_product<T, 2, Lanes::kColumns>(Words<2>{columns[2 * i], columns[2 * i + 1]},
+                                                   Words<2>{rows[2 * i], rows[2 * i + 1]}, sums);
   }
 
   // A row operand from an accumulator: `word(row, i)` packs the lane's i-th word of columns.

@@ -7,6 +7,11 @@ namespace flash_ck {
 
 DEVICE int lane_index() { return u32(thread_index()) % kWaveSize; }
 
+template <class Held, class Loaded>
+DEVICE Held load_or_zero(const Loaded* source, bool exists) {
+  return exists ? Held{*source} : Held{};
+}
+
 template <int kBlockSize>
 struct Layout {
   static_assert(kBlockSize == 16);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "pipelines/forward_rows.h"
-#include "tile/copy.h"
+#include "pipelines/key_stream.h"
 #include "tile/paired.h"
 
 namespace flash_ck {
@@ -18,25 +18,22 @@ struct PortableForward {
 
   static constexpr int kThreads = Config::kWaves * kWaveSize, kOccupancy = Config::kOccupancy;
   static constexpr int kWaveRows = Config::kQueries / Config::kWaves, kKeys = Config::kKeys, kStages = Config::kStages;
-  static constexpr int kDepth = round_up(Config::kHeadDim, max(32, Product::kDepth)),
-                       kWidth = round_up(Config::kValueDim, 32);
+  static constexpr int kDepth = KeyStream<Config>::kDepth, kWidth = KeyStream<Config>::kWidth;
   // Tiles in flight. Registers hold one, and an asynchronous copy needs a stage to land in.
   static constexpr int kAhead = Config::kOnDemand ? 0 : Config::kAsync ? kStages - 1 : 1;
   static_assert(!Config::kAsync || kAhead >= 1);
-  // An fp8 cache that is widened late is copied as if each two of its elements were one T.
-  static constexpr int kPairing = Config::kWidensLate ? 2 : 1;
+  // A lone wave decodes as fast as it keeps loads in flight, so it refills each register as soon as that is free.
+  static constexpr bool kRefills = Config::kLooksAhead;
+  static_assert(!kRefills || (!Config::kAsync && kAhead == 1));
   static_assert(!Config::kWidensLate || (Config::kAsync && Config::kQueriesInRegisters));
-  using Copied = If<Config::kWidensLate, T, Stored>;
 
   using Scores = Fragment<Config::kBlockSize, kWaveRows, kKeys>;
   using PlainSums = Fragment<Config::kBlockSize, kWaveRows, kWidth>;
   using Sums = If<Config::kWidensLate, PairedSums<PlainSums>, PlainSums>;
   using Rows = ForwardRows<Config, Scores>;
   using QueryTile = SharedTile<Product, Config::kQueries, kDepth>;
-  using KeyTile = SharedTile<Product, kKeys, kDepth / kPairing>;
-  using ValueTile =
-      SharedTile<Product, kKeys, kWidth / kPairing,
-                 Product::kReadsTransposed && !Config::kColumnMajorValues ? Images::kPlain : Images::kTransposed>;
+  using KeyTile = typename KeyStream<Config>::KeyTile;
+  using ValueTile = typename KeyStream<Config>::ValueTile;
 
   struct Shared {
     KeyTile keys[kStages];
@@ -48,46 +45,37 @@ struct PortableForward {
   class Stream {
    public:
     DEVICE Stream(const Params& params, const Work& work, Shared& shared)
-        : params_(params),
-          work_(work),
-          shared_(shared),
-          live_(work.band.live_keys()),
-          key_rows_(params.k, work.sequence.keys, work.kv_head, live_, params.cache),
-          value_rows_(params.v, work.sequence.keys, work.kv_head, live_, params.cache) {
-      if constexpr (Config::kKeyLoadBytes < 16) keys_.pieces = {params.key_columns, params.k.column};
-      if constexpr (Config::kValueLoadBytes < 16) values_.pieces = {params.value_columns, params.v.column};
-    }
+        : work_(work), shared_(shared), stream_(params, work) {}
 
     DEVICE void fetch(int tile, int stage) {
-      if (kAhead == 0 || tile >= work_.key_tiles.begin) {
-        const int first = tile * kKeys;
-        keys_.fetch(shared_.keys[stage], key_rows_.template from<kKeys>(first));
-        if constexpr (Config::kColumnMajorValues)
-          values_.fetch(work_.sequence.keys.template token<const T>(params_.v, work_.kv_head, first), params_.v.column,
-                        live_ - first);
-        else
-          values_.fetch(shared_.values[stage], value_rows_.template from<kKeys>(first));
-      }
+      if (kAhead == 0 || tile >= work_.key_tiles.begin) stream_.fetch(shared_.keys[stage], shared_.values[stage], tile);
+      if constexpr (kRefills) next_pages_ = stream_.pages_of(tile - 1);
       if constexpr (Config::kAsync) async_commit();
     }
 
     DEVICE void commit(int stage) {
-      keys_.commit(shared_.keys[stage]);
-      values_.commit(shared_.values[stage]);
+      stream_.commit_keys(shared_.keys[stage]);
+      stream_.commit_values(shared_.values[stage]);
       if constexpr (Config::kAsync) async_wait<kAhead - 1>();
     }
 
+    // Commits a tile and fetches the next, whose pages are known by now.
+    DEVICE void refill(int tile, int stage) {
+      const auto pages = next_pages_;
+      next_pages_ = stream_.pages_of(tile - 2);
+      stream_.commit_keys(shared_.keys[stage]);
+      stream_.fetch_keys(shared_.keys[stage], pages);
+      schedule_fence();
+      stream_.commit_values(shared_.values[stage]);
+      stream_.fetch_values(shared_.values[stage], pages);
+    }
+
    private:
-    const Params& params_;
     const Work& work_;
     Shared& shared_;
-    Range live_;
-    TokenRows<Stored, Config::kPageRun> key_rows_, value_rows_;
-    TileCopy<KeyTile, Copied, Config::kHeadDim / kPairing, kThreads, Config::kAsync, Config::kKeyLoadBytes> keys_;
-    If<Config::kColumnMajorValues, ColumnMajorCopy<ValueTile, Stored, Config::kValueDim, kThreads>,
-       TileCopy<ValueTile, Copied, Config::kValueDim / kPairing, kThreads, Config::kAsync, Config::kValueLoadBytes>>
-        values_;
-    static_assert(kAhead <= 1 || !(decltype(keys_)::kStaged || decltype(values_)::kStaged), "registers hold one tile");
+    KeyStream<Config> stream_;
+    typename KeyStream<Config>::Pages next_pages_;
+    static_assert(kAhead <= 1 || !KeyStream<Config>::kStaged, "registers hold one tile");
   };
 
   static DEVICE auto load_queries(const Params& params, const Work& work, const Rows& rows, Shared& shared) {
@@ -128,9 +116,12 @@ struct PortableForward {
     NO_UNROLL
     for (int tile = last, stage = 0; tile >= work.key_tiles.begin; --tile, stage = (stage + 1u) % kStages) {
       if constexpr (kAhead == 0) stream.fetch(tile, stage);
-      stream.commit(stage);
+      if constexpr (kRefills)
+        stream.refill(tile, stage);
+      else
+        stream.commit(stage);
       block_sync();
-      if constexpr (kAhead > 0) stream.fetch(tile - kAhead, (stage + u32(kAhead)) % kStages);
+      if constexpr (kAhead > 0 && !kRefills) stream.fetch(tile - kAhead, (stage + u32(kAhead)) % kStages);
 
       if (own_tiles.contains(tile)) {
         rows.begin(tile);

@@ -8,6 +8,7 @@
 #define DEVICE inline
 #define DEVICE_NO_INLINE __attribute__((noinline))
 #define DEVICE_VARIABLE
+#define rarely(condition) (condition)
 
 template <class T, int kSize>
 struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {

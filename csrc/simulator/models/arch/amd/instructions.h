@@ -6,7 +6,13 @@
 
 namespace flash_ck {
 
-inline void async_copy(void* destination, const void* source) {
+template <int kPriority>
+void set_priority() {}
+template <class Value>
+void pin(const Value&) {}
+
+inline void async_copy(void* wave_destination, const void* source) {
+  void* const destination = static_cast<char*>(wave_destination) + thread_index() % kWaveSize * kAsyncCopyBytes;
   if (!kCdna3 && !kCdna4) sim::fail("this target cannot load straight into LDS");
   sim::check_shared(destination, kAsyncCopyBytes, kAsyncCopyBytes);
   sim::poison(destination, kAsyncCopyBytes);
