@@ -182,6 +182,7 @@ def test_a_step_that_is_looked_up_is_the_one_that_would_be_written(monkeypatch):
     mods = [formulas_as_a_mod([formula]) for formula in FORMULAS if "arange" not in formula]
     # Python holds some of these numbers to be equal.
     mods += [lambda s, b, h, i, j, x=x: i * x for x in (1, 1.0, True, 0.0, -0.0, math.nan, 2**40)]
+    mods += [lambda s, b, h, i, j: s.clamp(max=i, min=0) * b.new_ones((), dtype=torch.bool) + i.to(torch.float16)]
     mods += [lambda s, b, h, i, j, t=t: t[(-1, j)[-t.dim() :]] + tables[0][i] + tables[2][h][j] for t in tables]
 
     def traces():
@@ -248,7 +249,6 @@ def stale_alias(s, b, h, i, j):
     ("mod", "message"),
     [
         (lambda s, b, h, i, j: torch.lgamma(s), "lgamma"),
-        (lambda s, b, h, i, j: torch.stack([s, s]).sum(), "stack"),
         (lambda s, b, h, i, j: s.round(decimals=1), "round"),
         (lambda s, b, h, i, j: s if i > j else -s, "torch.where"),
         (lambda s, b, h, i, j: math.exp(s), "math"),

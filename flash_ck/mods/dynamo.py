@@ -11,8 +11,6 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from flash_ck.mods.program import LETTERS_BY_DTYPE
-
 _CAN_FORBID_BREAKS = hasattr(torch._dynamo, "error_on_graph_break")
 # A function that `comptime` runs sees the graph and its caller's variables, but can return nothing.
 _found = threading.local()
@@ -37,13 +35,15 @@ def start_trace(first: Tensor) -> None:
 
 def _note_missed_step(context: Any) -> None:
     node = inner = context.get_local("x").as_proxy().node
-    while inner.target is operator.abs:
+    steps: list[str] = []
+    while inner.target is operator.abs or (inner.target is operator.getitem and isinstance(inner.args[1], int)):
+        steps.insert(0, " ".join(map(str, (inner.target.__name__, *inner.args[1:]))))
         inner = inner.args[0]
     dtype = node.meta["example_value"].dtype
     is_stand_in = inner.target is torch.full and inner.kwargs.get("device") == "meta"
     _found.step = ""
     if inner is not node and is_stand_in and inner >= _found.start:
-        _found.step = f"abs {LETTERS_BY_DTYPE[dtype]}{inner.args[1]}"
+        _found.step = ";".join([str(inner.args[1]), *steps])
     elif node.target in (torch.tensor, torch._refs.tensor) and node.args and isinstance(node.args[0], int | float):
         _found.step = f"tensor {node.args[0]} dtype={dtype}"
 
@@ -54,7 +54,10 @@ def _noted_step() -> str:
 
 
 def missed_step(x: Tensor) -> str:
-    """The step that made `x`, if it is an `abs` or `torch.tensor` that went straight into the graph, past any mode."""
+    """What made `x`, if it went straight into the graph, past any mode, as `abs`, unpacking and `torch.tensor` do.
+
+    That is the last one's step; or a stand-in's number, and after each `;` a step that lacks its first operand.
+    """
     comptime(_note_missed_step)
     return _noted_step()
 

@@ -12,7 +12,7 @@ from flash_ck.mods import dynamo, program
 from flash_ck.mods.program import DTYPES
 from flash_ck.mods.recorder import Recorder, name_of, outcome_of, too_long
 
-_NUMBERS = (bool, int, float)
+_CONSTANTS = (bool, int, float, torch.dtype)
 _GETITEM = Tensor.__getitem__
 with _disable_current_modes():  # a tracer may be at work when this module is first needed
     _BLANKS = {letter: torch.empty((), dtype=dtype, device="meta") for letter, dtype in DTYPES.items()}
@@ -36,14 +36,21 @@ class EagerRecorder(Recorder):
     @dynamo.never_compiled  # a user's function may call a compiled one
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         place, usual = len(self.steps), None
-        if not kwargs and place < self.most_steps:
+        if place < self.most_steps:
             if func is _GETITEM:
                 table, indices = args
                 words = self.plain_words(indices if type(indices) is tuple else (indices,))
+                if words and id(table) in self.rows:
+                    table, earlier = self.rows[id(table)]
+                    words = earlier + words
                 if words and not table.is_meta and table.dim() == len(words):
                     usual = _usual_step(place, func, self.slot(table), table.dtype, *words)
-            elif words := self.plain_words(args):
-                usual = _usual_step(place, func, *words)
+            elif not kwargs:
+                if words := self.plain_words(args):
+                    usual = _usual_step(place, func, *words)
+            elif words := self.plain_words((*args, *kwargs.values())):
+                named = (f"{keyword}={word}" for keyword, word in zip(kwargs, words[len(args) :], strict=True))
+                usual = _usual_step(place, func, *words[: len(args)], *named)
         if usual is None:
             return super().__torch_function__(func, types, args, kwargs)
         step, word = usual
@@ -51,12 +58,12 @@ class EagerRecorder(Recorder):
         return self.stand_in(word)
 
     def plain_words(self, operands: tuple[Any, ...]) -> list[str] | None:
-        """Their words, if one is a value of this trace, and the others are too or are Python's numbers."""
+        """Their words, if one is a value of this trace, and the others are too or are plain constants."""
         words, is_traced = [], False
         for x in operands:
             if word := self.values.get(id(x)):
                 is_traced = True
-            elif type(x) in _NUMBERS:
+            elif type(x) in _CONSTANTS or (type(x) is tuple and not x):
                 word = str(x)
             else:
                 return None
@@ -64,12 +71,17 @@ class EagerRecorder(Recorder):
         return words if is_traced else None
 
     def stand_in(self, word: str) -> Tensor:
-        blank = _BLANKS[word[0]]
+        if (blank := _BLANKS.get(word[0])) is None:
+            return super().stand_in(word)
         # The quickest ways to a new tensor. Another mode would see the first.
         tensor = blank.data if self.is_only_mode else Tensor._make_subclass(Tensor, blank)
         self.values[id(tensor)] = word
         self.stand_ins.append(tensor)
         return tensor
+
+    def blank(self, shape: Any, dtype: torch.dtype) -> Tensor:
+        self.stand_ins.append(torch.empty(shape, dtype=dtype, device="meta"))
+        return self.stand_ins[-1]
 
     def call(self, function: Any, stand_ins: list[Tensor]) -> Any:
         try:

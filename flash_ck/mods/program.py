@@ -22,7 +22,6 @@ MAX_TENSORS, MAX_AXES = 8, 4  # as in `Captured`, in params.h
 MAX_STEPS = 4096  # of each function, when it is traced
 LETTERS = "bilf"  # by Kind
 DTYPES = {"b": torch.bool, "i": torch.int32, "l": torch.int64, "f": torch.float32}
-LETTERS_BY_DTYPE = {dtype: letter for letter, dtype in DTYPES.items()}
 ARGUMENTS = (
     Node("argument", Kind.FLOAT, detail="score"),
     *(Node("argument", Kind.INT32, detail=name) for name in ("batch", "head", "query", "key")),
@@ -43,7 +42,7 @@ def word_of_step(letter: str, place: int) -> str:
     return f"{letter}{len(ARGUMENTS) + place - 1}"
 
 
-def _argument(word: str, value_of: Callable[[str], Node]) -> Any:
+def argument(word: str, value_of: Callable[[str], Any]) -> Any:
     if re.fullmatch(rf"[{LETTERS}]\d+", word):
         return value_of(word)
     if word in _WORDS:
@@ -68,17 +67,26 @@ def _mask_result(x: Any) -> Node:
 _STEPS: dict[str, Callable[..., Node]] = {**OPERATIONS, "score_mod": _score_result, "mask_mod": _mask_result}
 
 
-def evaluate(step: str, value_of: Callable[[str], Node]) -> Node:
+def parts_of(step: str, read: Callable[[str], Any]) -> tuple[str, list[Any], dict[str, Any]]:
+    """Its operation's name, its positional arguments and its keywords."""
     name, *words = step.split()
-    if name not in _STEPS:
-        raise ValueError("it is not supported")
     pairs = [word.rpartition("=")[::2] for word in words]
-    positional = [_argument(word, value_of) for keyword, word in pairs if not keyword]
-    keywords = {keyword: _argument(word, value_of) for keyword, word in pairs if keyword}
+    return name, [read(word) for key, word in pairs if not key], {key: read(word) for key, word in pairs if key}
+
+
+def evaluate(step: str, value_of: Callable[[str], Node]) -> Node:
+    if step.split()[0] not in _STEPS:
+        raise ValueError("it is not supported")
+    name, positional, keywords = parts_of(step, lambda word: argument(word, value_of))
     try:
         return _STEPS[name](*positional, **keywords)
     except (TypeError, KeyError, AttributeError) as error:
         raise ValueError("it is not supported with these arguments") from error
+
+
+def letter_of(step: str) -> str:
+    """That of the kind which a step gives."""
+    return LETTERS[evaluate(step, lambda word: Node("argument", Kind(LETTERS.index(word[0])))).kind]
 
 
 @functools.lru_cache(maxsize=1024)
