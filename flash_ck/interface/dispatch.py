@@ -25,6 +25,12 @@ def traced(score_mod: checks.Mod, mask_mod: checks.Mod, q: Any) -> tuple[str, Se
     return trace(score_mod, mask_mod, q.device)
 
 
+def with_blocks(block_mask: Any, mask_mod: checks.Mod, q: Any, k: Any) -> checks.Mod:
+    from flash_ck.mods.block_mask import as_mask_mod  # FlexAttention brings in torch's compiler too
+
+    return as_mask_mod(block_mask, mask_mod, q, k)
+
+
 def checked(request: Request, check: Check = check, casts: bool = True) -> tuple[Attention, bool]:
     """The call, and whether it is observed. If it is not, it is within the limits."""
     if library.is_watched():

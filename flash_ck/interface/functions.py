@@ -1,6 +1,6 @@
 """The public functions' signatures. They are spelled out, since clients inspect them."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -8,7 +8,12 @@ from flash_ck import checks
 from flash_ck.call import DENSE, VARLEN, Request
 from flash_ck.checks import Descale, Mod, Window
 from flash_ck.interface import inference
-from flash_ck.interface.dispatch import attend, traced, unpack
+from flash_ck.interface.dispatch import attend, traced, unpack, with_blocks
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+else:
+    BlockMask = Any  # its module takes a second to import
 
 
 def flash_attn_func(
@@ -37,6 +42,7 @@ def flash_attn_func(
     k_descale: Descale = None,
     v_descale: Descale = None,
     num_splits: int = 0,
+    block_mask: BlockMask | None = None,
 ) -> Any:
     """Exact attention: softmax(softmax_scale * q k^T) v, in memory that is linear in the sequence.
 
@@ -65,10 +71,13 @@ def flash_attn_func(
         mask_mod: `(b, h, q_idx, kv_idx) -> bool`: whether the key is visible.
         q_descale, k_descale, v_descale: fp32 factors that restore fp8 inputs; scalars or (batch, kv_heads).
         num_splits: How many ways the keys are split among workgroups; 0 chooses.
+        block_mask: FlexAttention's `BlockMask`, made for these lengths. It hides scores, but skips no work.
 
     Returns:
         (batch, seqlen_q, heads, head_dim_v), in q's dtype; in bf16 when q is fp8.
     """
+    if block_mask is not None:
+        mask_mod = with_blocks(block_mask, mask_mod, q, k)
     mods, captured = traced(score_mod, mask_mod, q)
     request = Request(
         "dense", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
