@@ -7,6 +7,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from flash_ck import flash_attn_func
 from flash_ck.integrations._aten import Override
+from flash_ck.integrations._layout import laid_out_like
 
 __all__ = ["activate", "register", "scaled_dot_product_attention"]
 
@@ -41,17 +42,6 @@ def _with_heads(x: Tensor, heads: int) -> Tensor:
     if x.shape[1] == heads:
         return x
     return x.expand(-1, heads, -1, -1) if x.shape[1] == 1 else x.repeat_interleave(heads // x.shape[1], dim=1)
-
-
-def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
-    """`out`, with its axes in memory in the order of the query's."""
-    if query.shape != out.shape:
-        query = query[..., :1].expand(out.shape)
-    like = torch.empty_like(query, dtype=out.dtype)
-    for size, wanted, found in zip(out.shape, like.stride(), out.stride(), strict=True):
-        if size > 1 and wanted != found:
-            return like.copy_(out)
-    return out
 
 
 def scaled_dot_product_attention(
@@ -100,4 +90,4 @@ def scaled_dot_product_attention(
 
     q, k, v = (x.transpose(1, 2) for x in (_with_heads(q, heads), k, v))
     out = flash_attn_func(q, k, v, dropout_p, scale, is_causal, diagonal=diagonal, bias=bias, attn_mask=attn_mask)
-    return _laid_out_like(query, out.transpose(1, 2).unflatten(0, batch)[(0,) * max(4 - axes, 0)])
+    return laid_out_like(query, out.transpose(1, 2).unflatten(0, batch)[(0,) * max(4 - axes, 0)])
