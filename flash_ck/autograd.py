@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import Function, once_differentiable
+from torch.autograd.function import Function
 
 from flash_ck.call import SCALARS, Attention
-from flash_ck.ops import attention, library, seed
+from flash_ck.ops import attention, batching, derivatives, library, seed
 from flash_ck.ops.combine import combine
+from flash_ck.ops.derivatives import Transformable
 
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sink")
 _FORWARD_ONLY = ("block_table", "cache_batch_idx", "leftpad_k", "q_descale", "k_descale", "v_descale")
@@ -25,9 +26,8 @@ def attend(call: Attention, deterministic: bool, with_random_bytes: bool) -> tup
         return ROUTES[type(call.q)](call, deterministic, with_random_bytes)
     if call.dropout_p and not _will_have_gradients(call):
         seed.note_no_backward_pass()
-    if not torch.compiler.is_compiling() and library.is_transformed():
-        inputs = (getattr(call, name) for name in _DIFFERENTIABLE)
-        out, lse, random_bytes = _Transformed.apply(call, deterministic, with_random_bytes, *inputs)
+    if library.is_transformed():
+        out, lse, random_bytes = _forward_transformed(call, deterministic, with_random_bytes)
     else:
         out, lse, random_bytes = attention.forward(call, deterministic, with_random_bytes, True)
     return out, lse[0], random_bytes
@@ -54,9 +54,9 @@ def _will_have_gradients(call: Attention) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
-def _save(ctx: Any, call: Attention, deterministic: bool, results: tuple[Any, ...], packed: Any = None) -> None:
-    ctx.save_for_backward(results[0], results[1], *library.tensors_of(call))
-    ctx.scalars, ctx.deterministic, ctx.packed_shape = call[SCALARS], deterministic, packed
+def _save(ctx: Any, scalars: Any, tensors: Any, deterministic: bool, results: Any, packed: Any = None) -> None:
+    ctx.save_for_backward(results[0], results[1], *tensors)
+    ctx.scalars, ctx.deterministic, ctx.packed_shape = scalars, deterministic, packed
     ctx.set_materialize_grads(False)
 
 
@@ -77,7 +77,10 @@ def _gradients(
     shape, packed = ctx.packed_shape, None
     # Grad mode is on under create_graph, and then the op is what refuses a second derivative.
     if torch.is_grad_enabled() or library.is_observed(call, (dout, dlse)):
-        dq, dk, dv, dbias, delta = attention.backward(call, *arguments)
+        if library.is_transformed():
+            dq, dk, dv, dbias, delta = _TransformedBackward.apply(ctx.scalars, *arguments, *tensors)
+        else:
+            dq, dk, dv, dbias, delta = attention.backward(call, *arguments)
         if shape is not None:
             packed = torch.stack((dq, dk, dv)[-shape[-3] :], dim=-3)
     else:
@@ -136,7 +139,8 @@ class _Eager(Function):
     @staticmethod
     def forward(ctx: Any, call: Attention, deterministic: bool, with_random_bytes: bool, *inputs: Any) -> Any:
         results = attention.run_forward(call, deterministic, with_random_bytes, True)
-        _save(ctx, call, deterministic, results, inputs[1].shape if inputs[2] is None else None)
+        packed = inputs[1].shape if inputs[2] is None else None
+        _save(ctx, call[SCALARS], library.tensors_of(call), deterministic, results, packed)
         return results
 
     @staticmethod
@@ -161,26 +165,59 @@ _apply_eager = super(Function, _Eager).apply  # type: ignore[misc]
 _apply_eager_for_out = super(Function, _EagerForOut).apply  # type: ignore[misc]
 
 
-class _Transformed(Function):
-    """`_Eager` in the slower form that torch.func asks for; it cannot use a formula that is registered with an op."""
+class _Transformed(Transformable):
+    """Takes `(scalars, deterministic, with_random_bytes)`, then all tensors, so that none hides a tangent."""
 
     @staticmethod
-    def forward(call: Attention, deterministic: bool, with_random_bytes: bool, *inputs: Any) -> Any:
-        return attention.forward(call, deterministic, with_random_bytes, True)
+    def forward(scalars: Any, deterministic: bool, with_random_bytes: bool, *tensors: Any) -> Any:
+        return attention.forward(library.call_from(tensors, scalars), deterministic, with_random_bytes, True)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _save(ctx, inputs[0], inputs[1], output)
+        _save(ctx, inputs[0], inputs[3:], inputs[1], output)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *received: Any) -> Any:
-        return _Eager.backward(ctx, *received)
+        needed = library.call_from(ctx.needs_input_grad[3:], ctx.scalars)
+        if any(needed.captured):  # vmap hides this from the mods' tracer
+            raise ValueError(
+                "flash_ck has no gradient for a tensor that a mod captures; detach it, or pass it as `bias`"
+            )
+        gradients = _gradients(ctx, received[0], received[1], bool(needed.bias), bool(needed.sink))
+        found = dict(zip(_DIFFERENTIABLE, gradients, strict=True)) | {"captured": [None] * len(needed.captured)}
+        return None, None, None, *library.tensors_of(Attention._make(map(found.get, Attention._fields)))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, scalars: Any, deterministic: bool, with_random_bytes: bool, *tensors: Any) -> Any:
+        """Unlike a generated rule, it leaves a bias that the samples share with one gradient, and not one for each."""
+
+        def run(arguments: batching.Arguments) -> Any:
+            return _forward_transformed(Attention(**arguments), deterministic, with_random_bytes)
+
+        arguments, dims = (library.call_from(x, scalars)._asdict() for x in (tensors, in_dims[3:]))
+        return batching.over_samples(info.batch_size, arguments, dims, run, batching.FORWARD_RESULTS)
+
+
+def _forward_transformed(call: Attention, deterministic: bool, with_random_bytes: bool) -> Any:
+    fields: Any = (*call,)  # torch 2.8 cannot compile a slice of a named tuple
+    tensors = (call.q, call.k, call.v, *fields[library.OPTIONAL_TENSORS], *call.captured)
+    return derivatives.apply(_Transformed, fields[SCALARS], deterministic, with_random_bytes, *tensors)
+
+
+class _TransformedBackward(Transformable):
+    """Takes the scalars, then the backward op's own six arguments, then the call's tensors."""
+
+    generate_vmap_rule = True
+    backward = staticmethod(derivatives.refuse_second_derivative)
+
+    @staticmethod
+    def forward(scalars: Any, *values: Any) -> Any:
+        return attention.backward(library.call_from(values[6:], scalars), *values[:6])
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     call, deterministic, *_ = attention.forward.unflatten(inputs)
-    _save(ctx, call, deterministic, output)
+    _save(ctx, call[SCALARS], library.tensors_of(call), deterministic, output)
 
 
 def _gradients_for_op(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> Any:
@@ -188,10 +225,6 @@ def _gradients_for_op(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any
     found: dict[str, Any] = {"captured": [None] * len(needed["captured"])}
     found.update(zip(_DIFFERENTIABLE, _gradients(ctx, dout, dlse, needed["bias"], needed["sink"]), strict=True))
     return tuple(map(found.get, needed))
-
-
-def _refuse_second_derivative(*_: Any) -> None:
-    raise NotImplementedError("attention has no second derivative")
 
 
 def _save_for_combine(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]) -> None:
@@ -208,6 +241,22 @@ def _gradients_for_combine(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor
     return (row_weights * dout).to(out_partial.dtype), dlse_partial
 
 
+class _TransformedCombine(Transformable):
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save_for_combine)
+    backward = staticmethod(_gradients_for_combine)
+
+    @staticmethod
+    def forward(out_partial: Tensor, lse_partial: Tensor) -> Any:
+        return combine(out_partial, lse_partial)
+
+
+def merge(out_partial: Tensor, lse_partial: Tensor) -> tuple[Tensor, Tensor]:
+    if library.is_transformed():
+        return derivatives.apply(_TransformedCombine, out_partial, lse_partial)
+    return combine(out_partial, lse_partial)
+
+
 attention.forward.op.register_autograd(_gradients_for_op, setup_context=_save_for_op)
-attention.backward.op.register_autograd(_refuse_second_derivative)
+attention.backward.op.register_autograd(derivatives.refuse_second_derivative)
 combine.register_autograd(_gradients_for_combine, setup_context=_save_for_combine)

@@ -11,5 +11,7 @@ def laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     like = torch.empty_like(query, dtype=out.dtype)
     for size, wanted, found in zip(out.shape, like.stride(), out.stride(), strict=True):
         if size > 1 and wanted != found:
+            if torch._C._are_functorch_transforms_active():  # vmap may map over the keys, and not over the query
+                like = out.new_empty_strided(like.shape, like.stride())
             return like.copy_(out)
     return out

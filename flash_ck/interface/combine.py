@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from flash_ck import checks
+from flash_ck import autograd, checks
 from flash_ck.limits import MAX_HEAD_DIM, MAX_SPLITS
-from flash_ck.ops.combine import combine
 
 
 def flash_attn_combine(out_partial: Tensor, lse_partial: Tensor) -> tuple[Tensor, Tensor]:
@@ -25,4 +24,4 @@ def flash_attn_combine(out_partial: Tensor, lse_partial: Tensor) -> tuple[Tensor
         limits = f"1 to {MAX_SPLITS} parts and a head dim from 1 to {MAX_HEAD_DIM}"
         raise ValueError(f"out_partial must have {limits}, got {parts} and {head_dim}")
     checks.shaped("lse_partial", lse_partial, (checks.lse_dtype(out_partial),), device, (parts, batch, heads, queries))
-    return combine(out_partial, lse_partial)
+    return autograd.merge(out_partial, lse_partial)

@@ -27,6 +27,7 @@ ARGUMENTS = (
     *(Node("argument", Kind.INT32, detail=name) for name in ("batch", "head", "query", "key")),
 )
 
+_NUMBERS = {x.detail: number for number, x in enumerate(ARGUMENTS)}
 _WORDS = {"True": True, "False": False, "None": None, "()": ()}
 
 
@@ -103,15 +104,35 @@ def parse(mods: str) -> Program:
     return Program(score, score and slope_of(score, ARGUMENTS[0]), results.get("mask_mod"), tuple(loads))
 
 
-def with_first_indices(mods: str, batch: int, head: int) -> str:
-    """The program for a shard of a call, whose batch entries and heads are numbered from these."""
+def _after_two_steps(mods: str, first: str, second: str, replaced: dict[int, int]) -> list[str]:
+    """The version, these two steps, and then the program's own, which read them in place of some arguments."""
 
     def renumbered(word: re.Match[str]) -> str:
         number = int(word[2])
-        return f"{word[1]}{number + 2 if number >= len(ARGUMENTS) else {1: 5, 2: 6}.get(number, number)}"
+        return f"{word[1]}{number + 2 if number >= len(ARGUMENTS) else replaced.get(number, number)}"
 
     version, steps = mods.split(";", 1)
-    return f"{version};add i1 {batch};add i2 {head};" + re.sub(rf"\b([{LETTERS}])(\d+)\b", renumbered, steps)
+    return [version, first, second, *re.sub(rf"\b([{LETTERS}])(\d+)\b", renumbered, steps).split(";")]
+
+
+def with_first_indices(mods: str, batch: int, head: int) -> str:
+    """The program for a shard of a call, whose batch entries and heads are numbered from these."""
+    return ";".join(_after_two_steps(mods, f"add i1 {batch}", f"add i2 {head}", {1: 5, 2: 6}))
+
+
+def reads(mods: str, index: str) -> bool:
+    return re.search(rf"\bi{_NUMBERS[index]}\b", mods) is not None
+
+
+def for_samples(mods: str, index: str, places: int, mapped: Sequence[int]) -> str:
+    """The program for a call whose `index`, the batch or the head, runs through several samples.
+
+    The tensor at slot `places` has two rows: each one's sample, and its index within that. Those at the slots `mapped`
+    have gained a first axis, of samples.
+    """
+    sample, within = (f"load {places} torch.int32 {row} i{_NUMBERS[index]}" for row in (0, 1))
+    steps = [step.split() for step in _after_two_steps(mods, sample, within, {_NUMBERS[index]: 6})]
+    return ";".join(" ".join([*x[:3], "i5", *x[3:]] if x[0] == "load" and int(x[1]) in mapped else x) for x in steps)
 
 
 def check_captured(mods: str, captured: Sequence[Tensor], device: torch.device) -> None:

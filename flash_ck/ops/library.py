@@ -9,7 +9,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 
 from flash_ck.call import APPENDED, SCALARS, Attention
-from flash_ck.ops import bounds, views
+from flash_ck.ops import bounds, derivatives, views
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -57,6 +57,7 @@ class Op:
 
     def __call__(self, call: Attention, *arguments: Any) -> Any:
         values = (*call, *arguments)
+        derivatives.refuse_tangents((*values, *call.captured))
         return self.op(*[values[place] for place in self._order])
 
     def unflatten(self, values: Sequence[Any]) -> tuple[Any, ...]:

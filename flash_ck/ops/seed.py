@@ -1,5 +1,7 @@
 """Dropout's seed and offset. Drawn before the op, they leave it pure and travel in stream order."""
 
+from typing import Any
+
 import torch
 import torch._functorch.config as partitioner
 from torch import Tensor
@@ -16,6 +18,11 @@ _opaque_draw = torch.library.custom_op(
     "flash_ck::draw_rng_state", _draw, mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
 )
 _opaque_draw.register_fake(_draw)
+
+
+@_opaque_draw.register_vmap
+def _draw_for_each(info: Any, in_dims: Any, beside: Tensor) -> tuple[Tensor, int]:
+    return _opaque_draw(beside) + torch.arange(info.batch_size, device=beside.device)[:, None], 0
 
 
 def _may_be_recomputed() -> bool:
@@ -35,5 +42,7 @@ def draw_rng_state(q: Tensor) -> Tensor:
         # Told to save memory, torch.compile repeats the draw in the backward pass. It restores the generator first only
         # for an op that is inside a checkpoint, and that inductor has not replaced with its own generator. The
         # fresh `empty` keeps two draws in one graph from being merged as a common subexpression.
-        return checkpoint(_opaque_draw, torch.empty(1, device=q.device), use_reentrant=False)
+        # Under vmap, only a random tensor tells whether each sample is to have its own seed.
+        fresh = torch.rand if torch._C._are_functorch_transforms_active() else torch.empty
+        return checkpoint(_opaque_draw, fresh(1, device=q.device), use_reentrant=False)
     return _draw(q)
