@@ -1,11 +1,14 @@
 """PyTorch's `scaled_dot_product_attention`: a function in its image, and flash_ck as its flash backend."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import attention
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from flash_ck import flash_attn_func
+from flash_ck.integrations import _jagged
 from flash_ck.integrations._aten import Override
 from flash_ck.integrations._layout import laid_out_like
 
@@ -44,6 +47,31 @@ def _with_heads(x: Tensor, heads: int) -> Tensor:
     return x.expand(-1, heads, -1, -1) if x.shape[1] == 1 else x.repeat_interleave(heads // x.shape[1], dim=1)
 
 
+def _with_tokens_first(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Our axes, with heads broadcast as far as GQA does not see to that."""
+    heads = max(q.shape[1], k.shape[1], v.shape[1])
+    for name, x in (("query", q), ("key", k), ("value", v)):
+        grouped = enable_gqa and name != "query" and x.shape[1] > 0 and heads % x.shape[1] == 0
+        if not (grouped or x.shape[1] == heads or x.shape[1] == 1):
+            raise ValueError(f"{name} must have 1 or {heads} heads, or with enable_gqa a divisor, got {x.shape[1]}")
+    if k.shape[1] != v.shape[1]:
+        k, v = _with_heads(k, heads), _with_heads(v, heads)
+    return _with_heads(q, heads).transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+
+def _on_nested(inputs: tuple[Tensor, ...], attn_mask: Tensor | None, enable_gqa: bool, **options: Any) -> Tensor:
+    query, key, _ = inputs
+    axis = _jagged.check(*inputs)
+    if attn_mask is not None:
+        raise ValueError("attn_mask must be None with nested tensors")
+    q, k, v = (x.values() for x in inputs)
+    if axis < query.dim() - 2:  # what is jagged is a second batch axis
+        return _jagged.nested_like(query, scaled_dot_product_attention(q, k, v, enable_gqa=enable_gqa, **options))
+    by_token = _with_tokens_first(_as_four_axes(q, (1,)), _as_four_axes(k, (1,)), _as_four_axes(v, (1,)), enable_gqa)
+    out = _jagged.attend(query, key, *by_token, **options).transpose(0, 1)
+    return _jagged.nested_like(query, laid_out_like(q, out if q.dim() == 3 else out.squeeze(0)))
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -57,23 +85,18 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`, on (..., heads, seqlen, head_dim).
 
     `is_causal` is top-left, and combines with `attn_mask`. A bool mask is true where visible; a float mask is added to
-    the scores, and is differentiable. The output is laid out as `query` is.
+    the scores, and is differentiable. The output is laid out as `query` is. Jagged nested tensors take no mask.
     """
     inputs = {"query": query, "key": key, "value": value}
     for name, x in inputs.items():
         if not isinstance(x, Tensor) or x.is_nested or x.dim() < 2:
-            raise TypeError(f"{name} must be a tensor of 2 axes or more that is not nested")
+            if not (isinstance(x, Tensor) and x.is_nested):
+                raise TypeError(f"{name} must be a tensor of 2 axes or more")
+            options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
+            return _on_nested((query, key, value), attn_mask, enable_gqa, **options)
     axes = max(query.dim(), key.dim(), value.dim())
     batch = tuple(torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])) or (1,)
     q, k, v = (_as_four_axes(x, batch) for x in inputs.values())
-
-    heads = max(q.shape[1], k.shape[1], v.shape[1])
-    for name, x in zip(inputs, (q, k, v), strict=True):
-        grouped = enable_gqa and name != "query" and x.shape[1] > 0 and heads % x.shape[1] == 0
-        if not (grouped or x.shape[1] == heads or x.shape[1] == 1):
-            raise ValueError(f"{name} must have 1 or {heads} heads, or with enable_gqa a divisor, got {x.shape[1]}")
-    if k.shape[1] != v.shape[1]:
-        k, v = _with_heads(k, heads), _with_heads(v, heads)
 
     bias, diagonal = None, "top_left"
     if isinstance(attn_mask, CausalBias):
@@ -88,6 +111,6 @@ def scaled_dot_product_attention(
         if attn_mask.is_floating_point():
             bias, attn_mask = attn_mask, None
 
-    q, k, v = (x.transpose(1, 2) for x in (_with_heads(q, heads), k, v))
+    q, k, v = _with_tokens_first(q, k, v, enable_gqa)
     out = flash_attn_func(q, k, v, dropout_p, scale, is_causal, diagonal=diagonal, bias=bias, attn_mask=attn_mask)
     return laid_out_like(query, out.transpose(1, 2).unflatten(0, batch)[(0,) * max(4 - axes, 0)])
