@@ -173,6 +173,15 @@ def test_nested_maps_and_jacobians():
     torch.testing.assert_close(nested(layouts.dense, q, kv), nested(exact, q, kv))
 
 
+def test_a_jacobian_keeps_the_dropout_of_its_forward_pass():
+    def attend(x):
+        torch.manual_seed(1)
+        return flash_ck.flash_attn_func(x, x, x, 0.5)
+
+    x = randn(1, 3, 2, 2)
+    torch.testing.assert_close(jacrev(attend)(x), torch.autograd.functional.jacobian(attend, x))
+
+
 def test_combine():
     def merged(out, lse):
         return (lse.softmax(0).mT[..., None] * out).sum(0), lse.logsumexp(0)

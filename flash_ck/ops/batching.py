@@ -67,11 +67,9 @@ class _Samples:
         return not self.renumbers or (has_room and len(captured) < program.MAX_TENSORS)
 
     def batch(self) -> int:
-        return (
-            self.each("q").shape[1]
-            if self.arguments["cu_seqlens_q"] is None
-            else self.each("cu_seqlens_q").shape[1] - 1
-        )
+        if self.arguments["cu_seqlens_q"] is None:
+            return self.each("q").shape[1]
+        return self.each("cu_seqlens_q").shape[1] - 1
 
     def axes(self) -> dict[str, tuple[int, int]]:
         """For each tensor, the axis that the samples join, counted from the end, and one sample's size along it."""
