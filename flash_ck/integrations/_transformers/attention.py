@@ -45,7 +45,7 @@ def attention(
 ) -> tuple[Tensor, None]:
     """An `AttentionInterface` function. Heads come before tokens in its inputs, and after them in its output."""
     for name in _REFUSED:
-        if kwargs.get(name) is not None and kwargs[name] is not False:
+        if name in kwargs and kwargs[name] is not None and kwargs[name] is not False:
             raise _refusal(name)
     (batch, _, queries, head_dim), (_, _, keys, value_dim) = query.shape, value.shape
     if head_dim > MAX_HEAD_DIM or value_dim > MAX_HEAD_DIM:
@@ -68,16 +68,21 @@ def attention(
         pattern = _with_only(indices, pattern)
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    options: dict[str, Any] = {"dropout_p": dropout, "softmax_scale": scaling, "window_size": pattern.window}
-    options |= {"softcap": softcap, "learnable_sink": s_aux, "deterministic": bool(deterministic)}
-    if lengths is not None and bias is None and pattern.attn_mask is None and pattern.live_keys is None:
-        out, lse = _attend_packed(q, k, v, lengths, (max_length_q, max_length_k), options)
-    else:
-        options |= {"bias": bias, "attn_mask": pattern.attn_mask, "seqused_k": pattern.live_keys}
-        options["mask_mod"] = packing.same_document(pattern, lengths)
+    window, attn_mask, live_keys = pattern.window, pattern.attn_mask, pattern.live_keys
+    if lengths is not None and bias is None and attn_mask is None and live_keys is None:
+        out, lse = _attend_packed(
+            q, k, v, lengths, (max_length_q, max_length_k), dropout_p=dropout, softmax_scale=scaling,
+            window_size=window, softcap=softcap, deterministic=bool(deterministic), learnable_sink=s_aux,
+        )  # fmt: skip
+    else:  # every layer of a decoding step comes this way, so it builds no dictionary of options
+        results = flash_attn_func(
+            q, k, v, dropout, scaling, False, window, softcap or 0.0, None, bool(deterministic),
+            return_lse=sinks is not None, seqused_k=live_keys, bias=bias, attn_mask=attn_mask, learnable_sink=s_aux,
+            mask_mod=packing.same_document(pattern, lengths),
+        )  # fmt: skip
         if sinks is None:
-            return flash_attn_func(q, k, v, **options), None
-        out, lse = flash_attn_func(q, k, v, return_lse=True, **options)
+            return results, None
+        out, lse = results
     if sinks is not None:  # (batch, heads, queries, 1): one more logit for each query
         out = (out * (lse.unsqueeze(-1) - sinks).sigmoid().transpose(1, 2)).to(out.dtype)
     return out, None
@@ -120,7 +125,7 @@ def _with_only(indices: Tensor, pattern: Pattern) -> Pattern:
 
 
 def _attend_packed(
-    q: Tensor, k: Tensor, v: Tensor, lengths: packing.Lengths, longest: tuple[Any, Any], options: dict[str, Any]
+    q: Tensor, k: Tensor, v: Tensor, lengths: packing.Lengths, longest: tuple[Any, Any], **options: Any
 ) -> tuple[Tensor, Tensor]:
     # The longest lengths only guide tuning, so a tensor is not worth waiting for.
     longest_q, longest_k = (n if isinstance(n, int) else x.shape[1] for n, x in zip(longest, (q, k), strict=True))
