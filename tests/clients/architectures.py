@@ -262,6 +262,12 @@ def eager_results(model_class, sizes):
     return config, served
 
 
+def tiny_pair(model_type, **settings):
+    model_class = getattr(transformers, model_classes()[model_type])
+    config = tiny_config(model_class, **settings)
+    return [build(model_class, config, implementation) for implementation in ("ck", "eager")]
+
+
 @torch.no_grad()
 def compare(model_type):
     """A verdict, and what it rests on: "matched", "refused", "no attention", "not built", "crashed" or "differs"."""

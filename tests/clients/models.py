@@ -34,6 +34,10 @@ def build(config, implementation, dtype=torch.float32, device="cpu", kind=transf
     return model
 
 
+def pair(name):
+    return [build(CONFIGS[name](), implementation) for implementation in ("ck", "eager")]
+
+
 def inputs(kind, device="cpu"):
     tokens = torch.randint(1, 100, (2, LENGTH), generator=torch.Generator().manual_seed(1))
     left = (torch.arange(LENGTH) >= torch.tensor([[0], [4]])).long()

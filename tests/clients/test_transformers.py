@@ -13,6 +13,8 @@ transformers = pytest.importorskip("transformers", minversion="5.17")
 huggingface_hub = pytest.importorskip("huggingface_hub")
 
 from tests.clients import architectures, models  # noqa: E402
+from tests.clients.architectures import tiny_pair  # noqa: E402
+from tests.clients.models import pair  # noqa: E402
 
 NAMES = list(models.CONFIGS)
 
@@ -20,10 +22,6 @@ NAMES = list(models.CONFIGS)
 @pytest.fixture(autouse=True)
 def registered():
     flash_ck.integrations.transformers.register()
-
-
-def pair(name):
-    return [models.build(models.CONFIGS[name](), implementation) for implementation in ("ck", "eager")]
 
 
 def assert_same(found, expected):
@@ -75,12 +73,6 @@ def test_packed_lengths_as_keywords():
     (ours, eager), batch, ends = pair("llama"), models.inputs("packed"), torch.tensor([0, 8, 12])
     lengths = {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": 8, "max_length_k": torch.tensor(8)}
     assert_same(ours(**batch, **lengths).logits, eager(**batch, use_cache=False).logits)
-
-
-def tiny_pair(model_type, **settings):
-    model_class = getattr(transformers, architectures.model_classes()[model_type])
-    config = architectures.tiny_config(model_class, **settings)
-    return [architectures.build(model_class, config, implementation) for implementation in ("ck", "eager")]
 
 
 def flattened(lengths, device="cpu", **options):

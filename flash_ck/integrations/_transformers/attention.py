@@ -7,17 +7,13 @@ import torch
 from torch import Tensor
 
 from flash_ck import flash_attn_func, flash_attn_varlen_func
-from flash_ck.integrations._transformers import NAME, packing
+from flash_ck.integrations._transformers import batching, packing, refusal
 from flash_ck.integrations._transformers.lazy_mask import LazyMask
 from flash_ck.integrations._transformers.pattern import Pattern
 from flash_ck.limits import MAX_HEAD_DIM
 
 # A model passes on all of its own keywords, most of which are not about attention. These are, and cannot be honoured.
-_REFUSED = ("output_attentions", "head_mask", "block_indices", "cache")
-
-
-def _refusal(what: str) -> ValueError:
-    return ValueError(f'attn_implementation="{NAME}" cannot honour {what}; use "eager"')
+_REFUSED = ("output_attentions", "head_mask", "block_indices")
 
 
 def attention(
@@ -46,10 +42,17 @@ def attention(
     """An `AttentionInterface` function. Heads come before tokens in its inputs, and after them in its output."""
     for name in _REFUSED:
         if name in kwargs and kwargs[name] is not None and kwargs[name] is not False:
-            raise _refusal(name)
+            raise refusal(name)
     (batch, _, queries, head_dim), (_, _, keys, value_dim) = query.shape, value.shape
     if head_dim > MAX_HEAD_DIM or value_dim > MAX_HEAD_DIM:
-        raise _refusal(f"a head dim above {MAX_HEAD_DIM}")
+        raise refusal(f"a head dim above {MAX_HEAD_DIM}")
+    if kwargs.get("cache") is not None:
+        if dropout or not _is_usual(attention_mask) or any(x is not None for x in (position_bias, indices, sinks)):
+            raise refusal("continuous batching with dropout, or with a mask, bias or sinks that the model computes")
+        kwargs |= {"cu_seq_lens_q": cu_seq_lens_q, "cu_seq_lens_k": cu_seq_lens_k}
+        kwargs |= {"max_length_q": max_length_q, "max_length_k": max_length_k}
+        options = {"softmax_scale": scaling, "softcap": softcap, "learnable_sink": s_aux}
+        return batching.attention(module, query, key, value, kwargs, **options), None
 
     shape, bias = (batch, queries, keys), position_bias
     if isinstance(attention_mask, LazyMask) and (shared := _pattern_of_mask(attention_mask, shape)) is not None:
@@ -88,6 +91,11 @@ def attention(
     return out, None
 
 
+def _is_usual(mask: Tensor | None) -> bool:
+    """Whether it says no more than a step's lengths do. Some releases of transformers make one there, and some none."""
+    return mask is None or (isinstance(mask, LazyMask) and not mask.is_edited() and mask.pattern.irregular is None)
+
+
 def _pattern_of_mask(mask: LazyMask, shape: tuple[int, int, int]) -> Pattern | None:
     """A mask's pattern, if that still describes the mask and these tensors."""
     pattern = mask.pattern
@@ -98,7 +106,7 @@ def _pattern_of_mask(mask: LazyMask, shape: tuple[int, int, int]) -> Pattern | N
     if pattern.hides_nothing():  # eager attention is given no mask then
         return Pattern(shape)
     if pattern.shape[2] < shape[2]:
-        raise _refusal(f"a mask of {pattern.shape[2]} keys in a layer that has {shape[2]}")
+        raise refusal(f"a mask of {pattern.shape[2]} keys in a layer that has {shape[2]}")
     return None
 
 
