@@ -5,6 +5,7 @@ Clients inspect these signatures, so they are spelled out. `zero_tensors` change
 
 from typing import Any
 
+import flash_attn_2_cuda
 from torch import Tensor
 
 from flash_ck import (
@@ -29,6 +30,7 @@ __all__ = [
 ]
 
 USE_TRITON_ROCM = False
+flash_attn_gpu = flash_attn_2_cuda  # Unsloth takes this name as the proof of a working build
 
 
 def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:

@@ -153,7 +153,11 @@ class RotaryEmbedding(torch.nn.Module):
         interleaved: bool = False,
         scale_base: float | None = None,
         device: torch.device | str | None = None,
+        *,
+        pos_idx_in_fp32: bool = True,  # flash_attn 2.7 had it, and llm-foundry passes it
     ) -> None:
+        if not pos_idx_in_fp32:
+            raise ValueError("pos_idx_in_fp32 must be True: positions are always in fp32")
         super().__init__()
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)

@@ -21,6 +21,26 @@ def test_it_looks_like_flash_attn_to_clients(flash_attn, compat_site):
     assert importlib.import_module("flash_attn.layers.rotary").RotaryEmbedding is flash_ck.layers.rotary.RotaryEmbedding
 
 
+def test_the_names_that_trainers_import(flash_attn):
+    from flash_attn.bert_padding import index_first_axis, rearrange, unpad_input
+    from flash_attn.flash_attn_interface import flash_attn_gpu
+    from flash_attn.layers.rotary import RotaryEmbedding
+
+    tokens, mask = torch.arange(6).view(2, 3, 1), torch.tensor([[0, 1, 1], [1, 0, 0]])
+    indices = unpad_input(tokens, mask)[1]
+    assert index_first_axis(rearrange(tokens, "b s ... -> (b s) ..."), indices).tolist() == [[1], [2], [3]]
+    assert flash_attn_gpu is importlib.import_module("flash_attn_2_cuda")
+    assert torch.equal(RotaryEmbedding(8, pos_idx_in_fp32=True).inv_freq, RotaryEmbedding(8).inv_freq)
+    with pytest.raises(ValueError, match="pos_idx_in_fp32"):
+        RotaryEmbedding(8, pos_idx_in_fp32=False)
+
+
+@pytest.mark.parametrize("module", ["losses.cross_entropy", "ops.triton.cross_entropy", "ops.triton.layer_norm"])
+def test_fused_losses_and_norms_are_absent_so_that_clients_use_their_own(flash_attn, module):
+    with pytest.raises(ImportError):
+        importlib.import_module(f"flash_attn.{module}")
+
+
 def test_the_private_signatures(flash_attn):
     lengths = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
     options = "dropout_p softmax_scale causal window_size_left window_size_right softcap alibi_slopes"

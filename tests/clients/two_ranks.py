@@ -61,6 +61,15 @@ def dtensor():
     assert not torch.equal(*random_bytes.full_tensor())
 
 
+def all_gather():
+    from flash_attn.utils.distributed import all_gather
+
+    whole, douts = torch.randn(3, 4).T, torch.randn(2, 3, 4).mT
+    part = whole.chunk(2)[rank].requires_grad_()
+    found = with_gradients(all_gather(part, dist.group.WORLD), part, douts[rank])
+    torch.testing.assert_close(found, [whole, douts.sum(0).chunk(2)[rank]])
+
+
 def ring():
     if importlib.util.find_spec("transformers"):  # ring-flash-attn 0.1.8 imports a name that transformers has dropped
         importlib.import_module(
@@ -107,5 +116,5 @@ store = f"file://{sys.argv[2]}"
 dist.init_process_group("gloo", store, datetime.timedelta(seconds=120), world_size=2, rank=rank)
 for check in sys.argv[3:]:
     torch.manual_seed(0)
-    {"ddp": ddp, "dtensor": dtensor, "ring": ring}[check]()
+    {"ddp": ddp, "dtensor": dtensor, "all_gather": all_gather, "ring": ring}[check]()
 dist.destroy_process_group()

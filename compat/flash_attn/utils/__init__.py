@@ -1,0 +1,1 @@
+"""Of the utilities of flash_attn, the one that trainers import."""
