@@ -1,4 +1,4 @@
-"""attn_implementation="ck", and "flash_attention_2" over compat, against transformers' eager attention."""
+"""attn_implementation="ck", and "flash_attention_2" and "_3" over compat, against transformers' eager attention."""
 
 import contextlib
 
@@ -325,5 +325,5 @@ def test_a_pretrained_model():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_flash_attention_2_over_compat(compat_site, device):
-    launch("flash_attention_2", compat_site, [device])
+def test_flash_attention_2_and_3_over_compat(compat_site, device):
+    launch("over_compat", compat_site, [device])
