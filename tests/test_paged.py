@@ -7,7 +7,7 @@ import torch
 
 import flash_ck
 from tests.support import layouts
-from tests.support.verify import verify
+from tests.support.verify import verify, verify_result
 
 core, gpu = pytest.mark.core, pytest.mark.gpu
 
@@ -76,3 +76,19 @@ def test_unified_allocates_or_fills_any_out(backend):
     flash_ck.unified_attention(q, k, v, buffer.transpose(0, 1)[..., 1:65], *rest)
     assert torch.equal(buffer.transpose(0, 1)[..., 1:65], flash_ck.unified_attention(q, k, v, None, *rest))
     assert not buffer[..., 0].any() and not buffer[..., 65:].any()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("fills", [False, True])
+def test_unified_returns_the_lse(backend, fills, compiled):
+    attend = flash_ck.unified_attention
+    attend = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
+    q, k, v = backend.qkv(2, 3, 40)
+    used = backend.index([40, 2])  # the second sequence's first query sees no key
+    *pools, table = layouts.paginate(k, v, used, 16)
+    into = torch.full_like(q.flatten(0, 1), torch.nan) if fills else None
+    lengths = (backend.index([0, 3, 6]), 3, used, 40)
+    out, lse = attend(q.flatten(0, 1), *pools, into, *lengths, None, True, (-1, -1), table, return_lse=True)
+    assert out is into or not fills
+    lse = lse.unflatten(1, (2, 3)).transpose(0, 1)
+    verify_result(backend, out.view_as(q), lse, q, k, v, causal=True, seqused_k=used)

@@ -384,7 +384,8 @@ def unified_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     num_splits: int = 0,
-) -> Tensor:
+    return_lse: bool = False,
+) -> Any:
     """Prefill, chunked prefill and decode in one call on a paged cache. See also `flash_attn_varlen_func`.
 
     Args:
@@ -393,6 +394,7 @@ def unified_attention(
         out: (tokens, heads, head_dim_v), filled in place and returned; or None.
         seqused_k: (batch,): each sequence's length, new tokens included.
         sinks: (heads,): one more logit in the softmax's denominator.
+        return_lse: Returns (out, lse). lse is fp32, (heads, tokens).
     """
     request = Request(
         "unified", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes,
@@ -400,4 +402,4 @@ def unified_attention(
         block_table=block_table, sink=sinks, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
         num_splits=num_splits,
     )  # fmt: skip
-    return inference.unified(request, out)
+    return inference.unified(request, out, return_lse)

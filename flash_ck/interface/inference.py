@@ -32,21 +32,32 @@ def on_cache(request: Request, new: New, interleaved: bool, with_lse: bool) -> t
     return results
 
 
-def unified(request: Request, out: Tensor | None) -> Tensor:
+def unified(request: Request, out: Tensor | None, with_lse: bool = False) -> Any:
     call, observed = checked(request, _check_unified)
-    if out is None:
-        return _attend(call, observed, False)[0]
+    out, lse = _attend(call, observed, with_lse) if out is None else (out, _attend_into(call, out, observed, with_lse))
+    return (out, lse) if with_lse else out
+
+
+def _attend_into(call: Attention, out: Tensor, observed: bool, with_lse: bool) -> Tensor | None:
     checks.out(out, call.q, call.v)
+    lse = None
     if observed or not library.are_plain((out,)):
         library.prepare_to_write(out)
         # torch.export cannot load a change of grad mode round an op that has no result.
         recorded = any(isinstance(x, Tensor) and x.requires_grad for x in (*call, *call.captured, out))
         with torch.no_grad() if recorded else contextlib.nullcontext():
-            attention.forward_into(call, out)
+            if with_lse:  # the op that writes in place has no LSE
+                result, lse, _ = attention.forward(call, False, False, False)
+                out.copy_(result)
+            else:
+                attention.forward_into(call, out)
+        return lse
+    if with_lse:
+        lse = attention.run_forward(call, into=out)[1]
     else:
         attention.run_forward_into(call, out)
-        increment_version(out)
-    return out
+    increment_version(out)
+    return lse
 
 
 def _attend(call: Attention, observed: bool, with_lse: bool) -> tuple[Tensor, Tensor | None]:
