@@ -1,105 +1,138 @@
-"""What can be seen of the default AMD solutions without a GPU, from their compiled code and the simulator.
+"""What can be seen of the default AMD solutions without a GPU. No figure here is measured.
 
   regs, KiB, scratch   registers of a lane, LDS of a block, and bytes of scratch of a lane
   waves                that fit a SIMD
-  matrix ... scalar    instructions in one iteration of the inner loop, on a tile that is on no edge
-  v/mfma               vector instructions for each 32x32x8 product's worth of matrix work
-  banks                LDS cycles of the operand reads, over the fewest possible: 1.00 is free of conflicts
+  matrix ... scalar    instructions in one lap of the inner loop, on a tile that is on no edge
+  work                 that lap's matrix work, over what the mathematics needs
+  reads, writes        simulated LDS cycles of the tiles, over the fewest possible: 1.00 is free of bank conflicts
+  busy %, TFLOP/s      modelled, for CDNA: the share of the time that the matrix pipes work, and the speed it suggests
+  B/cycle              modelled: what a compute unit loads
 
-FLASH_CK_AMD_COMPILER chooses between hiprtc and clang.
+FLASH_CK_AMD_COMPILER chooses between hiprtc and clang, and FLASH_CK_PIPELINE=portable shows that pipeline.
 """
 
 import argparse
-import ctypes
 import itertools
-import os
-from collections.abc import Sequence
-from unittest import mock
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields, replace
+from typing import Any
 
-import torch
-
-import flash_ck
-from benchmarks import disassembly
-from flash_ck.backends import kernels
+from benchmarks.amd import banks, instructions, loops, model
 from flash_ck.rtc import Binary, Problem, Solution
-from flash_ck.rtc.toolchain import compilers, simulator
+from flash_ck.rtc.toolchain import compilers
 from flash_ck.rtc.toolchain.targets import find_target
 
 TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
-_COLUMNS = ("regs", "KiB", "scratch", "waves", *disassembly.KINDS, "v/mfma", "banks")
-_SIMDS = 4  # that share their LDS: a compute unit on CDNA, a workgroup processor on RDNA
+PASSES: dict[str, dict[str, Any]] = {
+    "fwd": {"op": "fwd", "seqlen_q": 8192},
+    "bwd": {"op": "bwd", "seqlen_q": 8192},
+    "decode": {"op": "splitkv", "seqlen_q": 1, "packed_heads": 8, "page_size": 16},
+}
+FEATURES: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "dropout": {"dropout": True},
+    "alibi": {"alibi": True},
+    "bias": {"bias_dtype": "bfloat16"},
+}
+_MIX = ("matrix", "vector", "lds", "memory", "scalar")
+_COLUMNS = {
+    **dict.fromkeys(("regs", "KiB", "scratch", "waves", *_MIX), "g"),
+    **dict.fromkeys(("work", "reads", "writes"), ".2f"),
+    **{"busy %": ".1f", "TFLOP/s": ".0f", "B/cycle": ".1f"},
+}
 _LARGE_REGISTER_FILES = ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201")
 
 
-def waves_per_simd(solution: Solution, binary: Binary) -> float:
-    """Whole blocks, as far as registers and LDS allow."""
+def solutions(target: str, name: str, head_dim: int, feature: str = "plain") -> list[Solution]:
+    problem = Problem(dtype="bfloat16", head_dim=head_dim, seqlen_k=8192, **PASSES[name], **FEATURES[feature])
+    return problem.solutions(target)
+
+
+def _block_waves(solution: Solution) -> int:
+    return solution.threads // find_target(solution.target).wave_size
+
+
+def _resident_blocks(solution: Solution, binary: Binary) -> int:
+    """As far as registers and LDS allow, on the SIMDs that share their LDS: a workgroup processor on RDNA."""
     target = find_target(solution.target)
     if target.wave_size == 64:
         registers, granule, most, lds_kib = 512, 8, 8, target.shared_kib
     else:
         registers, granule = (1536, 24) if target.arch in _LARGE_REGISTER_FILES else (1024, 16)
         most, lds_kib = 16, 128
-    block_waves = solution.threads // target.wave_size
-    by_registers = min(registers // granule // -(-binary.registers // granule), most) * _SIMDS // block_waves
-    return min(by_registers, lds_kib * 1024 // binary.shared_bytes) * block_waves / _SIMDS
+    waves = min(registers // granule // -(-binary.registers // granule), most) * model.SIMDS
+    return min(waves // _block_waves(solution), lds_kib * 1024 // binary.shared_bytes)
 
 
-def bank_cycles(solution: Solution) -> float:
-    """Runs one tile of the solution in the simulator."""
-    problem, totals = solution.problem, (ctypes.c_ulong * 2)()
-    shapes = [(1, tokens, 1, problem.head_dim) for tokens in (solution.tile_queries, *[solution.tile_keys] * 2)]
-    q, k, v = (torch.randn(shape, dtype=torch.bfloat16, requires_grad=problem.op == "bwd") for shape in shapes)
-    count_banks = simulator.runtime().flash_ck_count_banks
-
-    def chooser(solutions: list[Solution]) -> Solution:
-        return next((other for other in solutions if other.name == solution.name), solutions[0])
-
-    with mock.patch.dict(os.environ, FLASH_CK_CPU_BACKEND=f"sim:{solution.target}"), kernels.force(chooser):
-        count_banks(True, totals)
-        out = flash_ck.flash_attn_func(q, k, v)
-        if problem.op == "bwd":
-            count_banks(True, totals)
-            out.backward(out.detach())
-        count_banks(False, totals)
-    return float(totals[1] / totals[0])
+def _needed_flops(solution: Solution) -> float:
+    """Of one wave on one tile: two products forward, and five backward."""
+    products = 5 if solution.problem.op == "bwd" else 2
+    scores = solution.tile_queries * solution.tile_keys / _block_waves(solution)
+    return 2 * products * scores * solution.problem.head_dim
 
 
-def inspect(solution: Solution) -> dict[str, float]:
+def inspect(solution: Solution, constants: Mapping[str, int] = {}) -> dict[str, float | None]:
+    """All but the bank conflicts. `constants` replace the model's own."""
     binary = solution.compile()
-    loop = disassembly.inner_loop(disassembly.disassemble(binary.code))
-    mix = disassembly.mix(loop)
-    return {
+    halves = loops.programs(instructions.disassemble(binary.code))
+    mix = Counter("matrix" if x.kind == "matrix" else x.port for x in halves[0].loop)
+    waves, blocks = _block_waves(solution), _resident_blocks(solution, binary)
+    figures: dict[str, float | None] = {
         "regs": binary.registers,
         "KiB": -(-binary.shared_bytes // 1024),
         "scratch": binary.scratch_bytes,
-        "waves": waves_per_simd(solution, binary),
-        **{kind: mix[kind] for kind in disassembly.KINDS},
-        "v/mfma": mix["vector"] / (disassembly.matrix_flops(loop) / (2 * 32 * 32 * 8)),
-        "banks": bank_cycles(solution),
+        "waves": blocks * waves / model.SIMDS,
+        **{kind: mix[kind] for kind in _MIX},
     }
+    decodes = solution.problem.op == "splitkv"
+    if not decodes:
+        figures["work"] = halves[0].total("matrix") / _needed_flops(solution)
+    if chip := model.CHIPS.get(solution.target):
+        modelled = model.run(replace(chip, **constants), halves, waves, blocks)
+        figures["busy %"] = 100 * modelled.busy
+        figures |= {"B/cycle": modelled.loaded} if decodes else {"TFLOP/s": modelled.tflops}
+    return figures
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def _constant(text: str) -> tuple[str, int]:
+    name, _, value = text.partition("=")
+    if name not in (names := [field.name for field in fields(model.Chip)]) or not value.isdecimal() or not int(value):
+        raise argparse.ArgumentTypeError(f"give a positive integer for one of {', '.join(names)}; got {text!r}")
+    return name, int(value)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.inspect_amd", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("targets", nargs="*", default=TARGETS, help="default: %(default)s")
     add("-d", "--head-dims", nargs="+", type=int, default=(64, 128, 256), metavar="D")
-    add("-p", "--passes", nargs="+", choices=("fwd", "bwd", "decode"), default=("fwd", "bwd", "decode"))
+    add("-p", "--passes", nargs="+", choices=PASSES, default=PASSES)
+    add("-f", "--features", nargs="+", choices=FEATURES, default=["plain"])
     add("--all", action="store_true", help="every solution, and not only the default")
-    options = parser.parse_args(arguments)
+    add("--set", action="append", type=_constant, default=[], metavar="NAME=N", help="changes a constant of the model")
+    return parser
 
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parser().parse_args(arguments)
     for target in options.targets:
         print(f"\n{target}, bf16, compiled by {compilers.compiler_for(find_target(target).arch).name}")
-        print(" " * 11, *(f"{column:>7}" for column in _COLUMNS))
-        for name, head_dim in itertools.product(options.passes, options.head_dims):
-            op, queries = ("fwd", 1) if name == "decode" else (name, 4096)
-            solutions = Problem(op=op, dtype="bfloat16", head_dim=head_dim, seqlen_q=queries).solutions(target)
-            for solution in solutions if options.all else solutions[:1]:
-                figures = inspect(solution)
-                cells = (f"{figures[c]:7.2f}" if c in ("v/mfma", "banks") else f"{figures[c]:7g}" for c in _COLUMNS)
-                print(f"{name:6} d{head_dim:<3}", *cells, "", solution.name.removeprefix("portable "), flush=True)
+        print(" " * 19, *(f"{column:>7}" for column in _COLUMNS))
+        for name, head_dim, feature in itertools.product(options.passes, options.head_dims, options.features):
+            if name == "decode" and feature == "dropout":
+                continue
+            found = solutions(target, name, head_dim, feature)
+            for solution in found if options.all else found[:1]:
+                figures = inspect(solution, dict(options.set))
+                if feature == "plain":
+                    figures |= asdict(banks.conflicts(solution))
+                cells = ("" if figures.get(c) is None else format(figures[c], form) for c, form in _COLUMNS.items())
+                print(
+                    f"{name:6} d{head_dim:<3} {feature:7}", *(f"{x:>7}" for x in cells), "", solution.name, flush=True
+                )
 
 
 if __name__ == "__main__":

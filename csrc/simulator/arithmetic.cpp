@@ -36,7 +36,9 @@ std::vector<float> tabulate(const Shape& shape) {
 }
 
 bool counting;
-unsigned long lds_phases, lds_cycles;
+struct {
+  unsigned long phases, cycles;
+} lds_counts[2];  // by Access
 
 }  // namespace
 
@@ -90,17 +92,19 @@ void multiply_short(int m, int n, int k, const float* a, const float* b, float* 
 
 bool counts_banks() { return counting; }
 
-void count_lds_read(int phases, int cycles) {
-  lds_phases += phases;
-  lds_cycles += cycles;
+void count_lds(Access access, int phases, int cycles) {
+  lds_counts[int(access)].phases += phases;
+  lds_counts[int(access)].cycles += cycles;
 }
 
-// Starts or stops the counting of operand reads, and gives the totals so far: the cycles that they would take without
-// bank conflicts, and with them.
+// Starts or stops the counting, and gives the totals so far, of reads and then of writes: the cycles that they would
+// take without bank conflicts, and with them.
 extern "C" void flash_ck_count_banks(bool on, unsigned long* totals) {
-  totals[0] = lds_phases;
-  totals[1] = lds_cycles;
-  lds_phases = lds_cycles = 0;
+  for (auto& counts : lds_counts) {
+    *totals++ = counts.phases;
+    *totals++ = counts.cycles;
+    counts = {};
+  }
   counting = on;
 }
 

@@ -85,8 +85,8 @@ enum class Format { kF16, kBf16, kE4m3, kE4m3fnuz };
 const float* values_of(Format format);  // by bit pattern
 unsigned round_to(Format format, float x, bool saturate = false);
 
-// The cycles of operand reads from LDS, counted on request.
+// The cycles that tiles take in LDS, counted on request.
 bool counts_banks();
-void count_lds_read(int phases, int cycles);
+void count_lds(Access access, int phases, int cycles);
 
 }  // namespace flash_ck::sim

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from flash_ck.rtc import Problem
+from flash_ck.rtc import Binary, Problem, Solution
 from flash_ck.rtc.pipelines import helpers
 from flash_ck.rtc.toolchain.build import compile_kernel
 from flash_ck.rtc.toolchain.targets import find_target
@@ -91,6 +91,17 @@ def test_amd_kernels_need_no_scratch(monkeypatch, compiler, target, feature, dim
     assert binary.shared_bytes <= find_target(target).shared_kib * 1024
     if solution.problem.op != "bwd" or max(dims) <= 128:
         assert binary.scratch_bytes == 0
+
+
+@pytest.mark.parametrize(("most_keys", "first"), [(256, "cdna 32x256"), (128, "cdna 32x128"), (0, "portable 32x128")])
+def test_a_tile_that_spills_is_passed_over_and_still_offered(monkeypatch, most_keys, first):
+    def compile(solution):
+        return Binary(b"", 512, 1024, scratch_bytes=8 * (solution.tile_keys > most_keys), log="")
+
+    monkeypatch.setattr(Solution, "compile", compile)
+    problem = Problem(op="bwd", dtype="bfloat16", head_dim=128, seqlen_q=4096)
+    names = [solution.name for solution in problem.solutions("gfx950")]
+    assert names[0].startswith(first) and sum(name.startswith("cdna") for name in names) == 3
 
 
 @pytest.mark.parametrize("compiler", ["clang", "hiprtc"])

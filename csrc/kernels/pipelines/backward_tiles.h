@@ -38,9 +38,8 @@ struct BackwardTiles {
   using GradientTile = SharedTile<Product, kQueries, kWidth, kStreamImages>;
   using KeyTile = SharedTile<Product, kKeys, kDepth>;
   using ValueTile = SharedTile<Product, kKeys, kWidth>;
-  // It is not copied into, so it is swizzled only where that needs no more arithmetic than its lanes' one xor.
   using DsTile = SharedTile<Product, kKeys, kQueries, Product::kReadsTransposed ? Images::kPlain : Images::kTransposed,
-                            kQueries % 64 == 0>;
+                            Writer::kFragment>;
 
   struct Stage {
     QueryTile queries;

@@ -97,7 +97,7 @@ class StagedCopy {
         UNROLL
         for (int i = 0; i < kStack; ++i) {
           stack[i] = widen(held_[pass][i], part);
-          if constexpr (Tile::kPlain) *reinterpret_cast<Words<4>*>(tile.plain.at(row(line, i), column)) = stack[i];
+          if constexpr (Tile::kPlain) write_shared(tile.plain.at(row(line, i), column), stack[i]);
         }
         if constexpr (Tile::kTransposed) store_transposed(tile, stack, line * kStack, column);
       }
@@ -127,7 +127,7 @@ class StagedCopy {
         const Words<4> columns =
             transpose_bytes(Words<4>{stack[0][word], stack[1][word], stack[2][word], stack[3][word]});
         UNROLL
-        for (int i = 0; i < 4; ++i) *reinterpret_cast<u32*>(at(4 * word + i)) = columns[i];
+        for (int i = 0; i < 4; ++i) write_shared(at(4 * word + i), u32(columns[i]));
       } else {
         Words<kStack / 2> even, odd;
         UNROLL
@@ -135,8 +135,8 @@ class StagedCopy {
           even[i] = permute_bytes<0x5410>(stack[2 * i][word], stack[2 * i + 1][word]);
           odd[i] = permute_bytes<0x7632>(stack[2 * i][word], stack[2 * i + 1][word]);
         }
-        *reinterpret_cast<Words<kStack / 2>*>(at(2 * word)) = even;
-        *reinterpret_cast<Words<kStack / 2>*>(at(2 * word + 1)) = odd;
+        write_shared(at(2 * word), even);
+        write_shared(at(2 * word + 1), odd);
       }
     }
   }
@@ -250,9 +250,8 @@ class ColumnMajorCopy {
   }
 
   DEVICE void commit(Tile& tile) const {
-    Cells::for_each([&](int pass, int column, int cell) {
-      *reinterpret_cast<Words<2>*>(tile.transposed.at(column, cell * kRun)) = held_[pass];
-    });
+    Cells::for_each(
+        [&](int pass, int column, int cell) { write_shared(tile.transposed.at(column, cell * kRun), held_[pass]); });
   }
 
  private:

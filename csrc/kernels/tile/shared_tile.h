@@ -5,6 +5,9 @@
 
 namespace flash_ck {
 
+// What fills a matrix. But for a plain copy, the lanes that are served together write to several rows.
+enum class Writer { kCopy, kTransposingCopy, kFragment, kTransposedFragment };
+
 // A column is spread over all the banks in one of two ways.
 //   Padding: rows lie an odd number of units apart. A unit is what the lanes that are served together read of one row:
 //     16 bytes, or twice that where a wave reads four columns of a block.
@@ -13,33 +16,49 @@ namespace flash_ck {
 //     line straddles two lines of shared memory.
 // One of gfx950's copies fills 1 KiB, which is several rows. So where it can, the padding follows each KiB instead,
 // and the rows are dealt to a round of KiBs in rotation, which leaves neighbours a unit apart in the banks as before.
-template <class Mma, int kRows, int kColumns, bool kMaySwizzle = false>
+//
+// Padding alone leaves every eighth row in the same banks, or every fourth. For the writes that span such rows:
+//   Skewing: rows are padded by 32 bytes, and each group of them is shifted. A transposing copy's cells then lie 32
+//     bytes apart in the banks, and a transposed fragment's runs 64. Reads take four rows together, and do not suffer.
+//   Shuffling: a fragment's 8-byte runs change places within their unit, as a transposing read allows.
+template <class Mma, int kRows, int kColumns, Writer kWriter>
 struct SharedMatrix {
   using T = typename Mma::Element;
-  static constexpr int kUnit = (kWaveSize == 4 * Mma::kSize ? 32 : 16) / sizeof(T);
+  static constexpr int kUnitBytes = kWaveSize == 4 * Mma::kSize ? 32 : 16, kUnit = kUnitBytes / sizeof(T);
   static constexpr int kLineRows = kColumns * sizeof(T) % 128 == 0 ? 1 : 2, kLine = 128 / kLineRows / sizeof(T);
-  static constexpr bool kSwizzled = kMaySwizzle && kAsyncCopyScatters && kColumns % kLine == 0;
+  // A fragment's is swizzled only where that needs no more arithmetic than its lanes' one xor.
+  static constexpr bool kSwizzled = kAsyncCopyScatters && kColumns % kLine == 0 &&
+                                    (kWriter == Writer::kCopy || (kWriter == Writer::kFragment && kLineRows == 1));
   static constexpr int kSweep = 1024 / sizeof(T), kRound = kSweep / kUnit;
-  static constexpr bool kDealt = kMaySwizzle && !kAsyncCopyScatters && kAsyncCopyBytes * kWaveSize == 1024 &&
-                                 kRows % kRound == 0 && (kColumns * sizeof(T) == 128 || kColumns * sizeof(T) == 256);
+  static constexpr bool kDealt = kWriter == Writer::kCopy && !kAsyncCopyScatters &&
+                                 kAsyncCopyBytes * kWaveSize == 1024 && kRows % kRound == 0 &&
+                                 (kColumns * sizeof(T) == 128 || kColumns * sizeof(T) == 256);
+  static constexpr bool kSkewed = Mma::kSkews && (kWriter == Writer::kTransposingCopy ||
+                                                  (kWriter == Writer::kTransposedFragment && kUnitBytes == 32));
+  static constexpr int kSkewRows = kWriter == Writer::kTransposingCopy ? kUnitBytes / 4 : 4;
+  static constexpr int kSkew = !kSkewed ? 0 : kWriter == Writer::kTransposingCopy ? -kUnit : 2 * kUnit;
+  static constexpr bool kShuffled = kWriter == Writer::kFragment && Mma::kRun * sizeof(T) == 8;
   // A strip is the rows between two paddings.
   static constexpr int kStripRows = kDealt ? kSweep / kColumns : 1, kStrips = kRound / kStripRows;
-  static constexpr int kStride = kStripRows * kColumns + (kSwizzled ? 0 : kUnit);
+  static constexpr int kStride = kStripRows * kColumns + (kSwizzled ? 0 : kSkewed ? 32 / sizeof(T) : kUnit);
   static_assert(kColumns % (2 * kUnit) == 0);
 
-  alignas(kSwizzled ? 128 : 16) T elements[kRows / kStripRows * kStride];
+  alignas(kSwizzled ? 128 : 16) T elements[kRows / kStripRows * kStride + kRows / kSkewRows * kSkew];
 
   static DEVICE constexpr int start_of(int row) {
     if constexpr (kDealt)
       return (u32(row) / kRound * kStrips + u32(row) % kStrips) * kStride + u32(row) % kRound / kStrips * kColumns;
     else
-      return row * kStride;
+      return row * kStride + int(u32(row) / kSkewRows) * kSkew;
   }
   static DEVICE constexpr int row_in_strip(u32 strip, u32 i) {
     return strip / kStrips * kRound + i * kStrips + strip % kStrips;
   }
   static DEVICE constexpr int offset(int row, int column) {
-    return start_of(Mma::shared_row(row)) + (kSwizzled ? column ^ u32(row) % 8 / kLineRows * kUnit : column);
+    const u32 place = Mma::shared_row(row);
+    // As a sum, so that the compiler keeps one address for all the units of a row.
+    if constexpr (kShuffled) column = (column & -kUnit) + (column ^ place / (128 / kUnitBytes) * Mma::kRun) % kUnit;
+    return start_of(place) + (kSwizzled ? column ^ u32(row) % 8 / kLineRows * kUnit : column);
   }
   DEVICE T* at(int row, int column) { return elements + offset(row, column); }
 
@@ -81,22 +100,24 @@ struct SharedMatrix {
 enum class Images { kPlain, kTransposed, kBoth };
 
 // Bases, and not [[no_unique_address]] members: NVRTC 13.0 puts those at offsets that disagree with its own sizeof.
-template <class Mma, int kRows, int kColumns, Images kImages, bool kMaySwizzle>
+template <class Mma, int kRows, int kColumns, Images kImages, Writer kWriter>
 struct TileImages {
-  SharedMatrix<Mma, kRows, kColumns, kMaySwizzle> plain;
-  SharedMatrix<Mma, kColumns, kRows> transposed;
+  SharedMatrix<Mma, kRows, kColumns, Writer::kTransposingCopy> plain;
+  SharedMatrix<Mma, kColumns, kRows, Writer::kTransposingCopy> transposed;
 };
-template <class Mma, int kRows, int kColumns, bool kMaySwizzle>
-struct TileImages<Mma, kRows, kColumns, Images::kPlain, kMaySwizzle> {
-  SharedMatrix<Mma, kRows, kColumns, kMaySwizzle> plain;
+template <class Mma, int kRows, int kColumns, Writer kWriter>
+struct TileImages<Mma, kRows, kColumns, Images::kPlain, kWriter> {
+  SharedMatrix<Mma, kRows, kColumns, kWriter> plain;
 };
-template <class Mma, int kRows, int kColumns, bool kMaySwizzle>
-struct TileImages<Mma, kRows, kColumns, Images::kTransposed, kMaySwizzle> {
-  SharedMatrix<Mma, kColumns, kRows> transposed;
+template <class Mma, int kRows, int kColumns, Writer kWriter>
+struct TileImages<Mma, kRows, kColumns, Images::kTransposed, kWriter> {
+  SharedMatrix<Mma, kColumns, kRows, kWriter == Writer::kCopy ? Writer::kTransposingCopy : Writer::kTransposedFragment>
+      transposed;
 };
 
-template <class MmaType, int kRowCount, int kColumnCount, Images kImages = Images::kPlain, bool kMaySwizzle = true>
-struct SharedTile : TileImages<MmaType, kRowCount, kColumnCount, kImages, kMaySwizzle> {
+template <class MmaType, int kRowCount, int kColumnCount, Images kImages = Images::kPlain,
+          Writer kWriter = Writer::kCopy>
+struct SharedTile : TileImages<MmaType, kRowCount, kColumnCount, kImages, kWriter> {
   using Mma = MmaType;
   using T = typename Mma::Element;
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
@@ -113,27 +134,36 @@ struct SharedTile : TileImages<MmaType, kRowCount, kColumnCount, kImages, kMaySw
   // Rounds a wave's fragment of 16-bit elements into the rows from `first_row` on.
   template <class Frag>
   DEVICE void store(const Frag& fragment, int first_row) {
-    static_assert(kPlain != kTransposed && sizeof(T) == 2);
     UNROLL
-    for (int r = 0; r < Frag::kLaneRows; ++r) {
-      const int row = first_row + Frag::lane_row() + Frag::row_offset(r);
-      UNROLL
-      for (int c = 0; c < Frag::kLaneColumns; c += 2)
-        store_pair<Frag>(pack_operand_word<T>(c / 2, [&](int i) { return fragment(r, i); }), row, c);
+    for (int part = 0; part < parts<Frag>(); ++part) {
+      store_part<Frag>(part, first_row, [&](int r, int c) {
+        return pack_operand_word<T>(c / 2, [&](int i) { return fragment(r, i); });
+      });
     }
   }
 
-  // The lane's columns c and c + 1 of such a fragment.
+  // The same in parts, where `pair(r, c)` holds the lane's columns c and c + 1.
   template <class Frag>
-  DEVICE void store_pair(u32 pair, int row, int c) {
+  static DEVICE constexpr int parts() {
+    return Frag::kLaneRows * Frag::kLaneColumns / (kPlain ? Frag::kRun : 2);
+  }
+  template <class Frag, class Pair>
+  DEVICE void store_part(int part, int first_row, Pair pair) {
+    static_assert(kWriter == Writer::kFragment && kPlain != kTransposed && sizeof(T) == 2);
+    constexpr int kRowParts = parts<Frag>() / Frag::kLaneRows, kWidth = Frag::kLaneColumns / kRowParts;
+    const int r = part / kRowParts, c = part % kRowParts * kWidth;
+    const int row = first_row + Frag::lane_row() + Frag::row_offset(r);
     const int column = Frag::lane_column() + Frag::column_offset(c);
+    Words<kWidth / 2> words;
+    UNROLL
+    for (int i = 0; i < kWidth / 2; ++i) words[i] = pair(r, c + 2 * i);
     if constexpr (kPlain) {
-      static_assert(Frag::kRun % 2 == 0);
-      *reinterpret_cast<u32*>(this->plain.at(row, column)) = pair;
+      write_shared(this->plain.at(row, column), words);
     } else {
-      const int place = Mma::accumulator_place(row), next = Frag::column_offset(1);
-      this->transposed.at(column, place)->bits = pair;
-      this->transposed.at(column + next, place)->bits = pair >> 16;
+      // The next column is in the same group of a skewed image.
+      T* first = this->transposed.at(column, Mma::accumulator_place(row));
+      write_shared(first, u16(words[0]));
+      write_shared(first + this->transposed.start_of(Frag::column_offset(1)), u16(words[0] >> 16));
     }
   }
 };

@@ -129,6 +129,11 @@ DEVICE void async_wait() {
   asm volatile("" ::: "memory");
 }
 
+template <class Value>
+DEVICE void write_shared(void* destination, const Value& value) {
+  *static_cast<Value*>(destination) = value;
+}
+
 // From an address that is a multiple of 16 bytes.
 template <int kWords>
 DEVICE Words<kWords> read_lds(const void* source) {

@@ -47,6 +47,8 @@ struct Mma : Layout<kBlockSize> {
   using Operand = Words<kWords>;
   static constexpr int kDepth = kRdna3 ? kLaneDepth : kLaneDepth * Lanes::kRowLanes;
   static constexpr bool kReadsTransposed = kCdna4 && sizeof(T) == 2;
+  // Whether a shared matrix may be skewed, which relies on the lanes that CDNA2 and CDNA3 serve together.
+  static constexpr bool kSkews = !kRdna && !kCdna4 && sizeof(T) == 2;
   static constexpr bool kShortSums = false;
 
   static constexpr int kInstructions = kRdna || (kCdna4 && sizeof(T) == 2) ? 1 : 2;

@@ -12,6 +12,11 @@ DEVICE Held load_or_zero(const Loaded* source, bool exists) {
   return exists ? Held{*source} : Held{};
 }
 
+template <class Value>
+DEVICE void write_shared(void* destination, const Value& value) {
+  *static_cast<Value*>(destination) = value;
+}
+
 template <int kBlockSize>
 struct Layout {
   static_assert(kBlockSize == 16);
@@ -34,6 +39,7 @@ struct Mma : Layout<kBlockSize> {
   using Operand = Words<4>;
   static constexpr int kDepth = 32 / sizeof(T);
   static constexpr bool kReadsTransposed = sizeof(T) == 2;
+  static constexpr bool kSkews = false;
   static constexpr bool kShortSums = sizeof(T) == 1;  // on sm_89 they keep 14 bits, and drop the rest
 
   static DEVICE void multiply(Block& sums, const Operand& rows, const Operand& columns) {

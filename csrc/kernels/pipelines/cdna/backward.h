@@ -122,10 +122,8 @@ struct CdnaBackward {
       rows.finish(dp);
 
       to_dk.finish(dk, ds, stage.queries.columns(), [&](auto gap) {
-        gap.template share_early<Rows::kPairs>([&](int pair) {
-          const int r = Rows::row_of(pair), c = Rows::column_of(pair);
-          shared.ds.template store_pair<Scores>(ds.pair(r, c), first_row + Scores::lane_row() + Scores::row_offset(r),
-                                                c);
+        gap.template share_early<Tiles::DsTile::template parts<Scores>()>([&](int part) {
+          shared.ds.template store_part<Scores>(part, first_row, [&](int r, int c) { return ds.pair(r, c); });
         });
         gap.reads_ended([&] {
           if constexpr (kStages > 1) stream.commit(next);

@@ -19,8 +19,6 @@ class SlicedRows : public BackwardRows<Config, Scores> {
   using Rounded = Operands<Mma<T, Config::kBlockSize>, Scores::kRows, Scores::kColumns>;
   // Two neighbours of a row make a word of an operand. Each has a slice that makes it, and one that rounds it.
   static constexpr int kPairs = kRows * kColumns / 2, kSlices = 4 * kPairs;
-  static DEVICE constexpr int row_of(int pair) { return pair % kRows; }
-  static DEVICE constexpr int column_of(int pair) { return pair / kRows * 2; }
 
   DEVICE SlicedRows(const AttentionParams& params, const BackwardWork<Config>& work, int first_row)
       : Base(params, work, first_row), interior_starts_(max(this->interior_.size() - Config::kQueries + 1, 0)) {}
@@ -83,7 +81,7 @@ class SlicedRows : public BackwardRows<Config, Scores> {
 
   template <class Value>
   DEVICE void take(Rounded& rounded, int slice, Value value) {
-    const int r = row_of(slice / 4), c = column_of(slice / 4), i = slice % 4;
+    const int pair = slice / 4, r = pair % kRows, c = pair / kRows * 2, i = slice % 4;
     if (i < 2) {
       pin(pair_[i] = value(r, c + i));
     } else if (i == 2) {

@@ -27,27 +27,30 @@ void async_wait() {
 
 namespace sim {
 
-// LDS serves a read in phases of as many lanes as fill its banks once; a bank that is asked for several words in one
+// LDS serves an access in phases of as many lanes as fill its banks once; a bank that is asked for several words in one
 // phase takes a cycle for each. But for RDNA4, the phases of a 128-bit read are runs of four lanes that lie apart.
-inline int phase_of(int lane, int bytes) {
+inline int phase_of(int lane, int bytes, Access access) {
+  if (access == Access::kWrite) return lane * max(bytes, 4) / 128;
   if (bytes == 8) return lane / 32;
   if (kRdna4) return lane / 8;
   constexpr int kCdna3Phases[8] = {0, 1, 2, 3, 1, 0, 3, 2}, kCdna4Phases[8] = {0, 1, 1, 0, 1, 0, 0, 1};
   return kCdna4 ? lane / 32 * 2 + kCdna4Phases[lane / 4 % 8] : lane / 32 * 4 + kCdna3Phases[lane / 4 % 8];
 }
 
-template <int kBytes>
-void count_conflicts(const void* source) {
+// Whole waves must take part.
+template <int kBytes, Access kAccess>
+void count_conflicts(const void* address) {
   if (!counts_banks()) return;
-  u32 word = (static_cast<const char*>(source) - self().shared) / 4;
+  u32 word = (static_cast<const char*>(address) - self().shared) / 4;
   across_wave(word, [](u32* const* lane, int lanes) {
-    constexpr int kBanks = kCdna4 ? 64 : 32;
+    constexpr int kBanks = kCdna4 && kAccess == Access::kRead ? 64 : 32;
     int asked[8][kBanks] = {}, phases = 0, cycles = 0;
     for (int l = 0; l < lanes; ++l) {
-      bool broadcast = false;
+      const int phase = phase_of(l, kBytes, kAccess);
+      bool same_word = false;
       for (int other = 0; other < l; ++other)
-        broadcast |= *lane[other] == *lane[l] && phase_of(other, kBytes) == phase_of(l, kBytes);
-      for (int i = 0; i < kBytes / 4 && !broadcast; ++i) ++asked[phase_of(l, kBytes)][(*lane[l] + i) % kBanks];
+        same_word |= *lane[other] == *lane[l] && phase_of(other, kBytes, kAccess) == phase;
+      for (int i = 0; i < ceil_div(kBytes, 4) && !same_word; ++i) ++asked[phase][(*lane[l] + i) % kBanks];
     }
     for (const auto& phase : asked) {
       int most = 0;
@@ -55,7 +58,7 @@ void count_conflicts(const void* source) {
       phases += most > 0;
       cycles += most;
     }
-    count_lds_read(phases, cycles);
+    count_lds(kAccess, phases, cycles);
   });
 }
 
@@ -74,10 +77,17 @@ int result_row(int l, int r) {
 
 }  // namespace sim
 
+template <class Value>
+void write_shared(void* destination, const Value& value) {
+  sim::check_shared(destination, sizeof(Value), sizeof(Value));
+  sim::count_conflicts<sizeof(Value), sim::Access::kWrite>(destination);
+  sim::copy(destination, &value, sizeof(Value));
+}
+
 template <int kWords>
 Words<kWords> read_lds(const void* source) {
   sim::check_shared(source, 4 * kWords, 16);
-  for (int i = 0; i < kWords; i += 4) sim::count_conflicts<16>(static_cast<const u32*>(source) + i);
+  for (int i = 0; i < kWords; i += 4) sim::count_conflicts<16, sim::Access::kRead>(static_cast<const u32*>(source) + i);
   return *static_cast<const Words<kWords>*>(source);
 }
 
@@ -87,7 +97,7 @@ inline Words<2> read_lds_transposed(const void* source) {
     u16 elements[4];
   } own{static_cast<const u16*>(source), {}};
   sim::check_shared(source, 8, 8);
-  sim::count_conflicts<8>(source);
+  sim::count_conflicts<8, sim::Access::kRead>(source);
   sim::across_wave(own, [](Registers* const* lane, int lanes) {
     for (int l = 0; l < lanes; ++l) {
       for (int n = 0; n < 4; ++n) lane[l]->elements[n] = lane[(l & ~15) + (l >> 2 & 3) + 4 * n]->source[l & 3];
