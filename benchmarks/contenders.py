@@ -32,7 +32,7 @@ class Contender:
 
 
 def _flash_call(dense: Any, varlen: Any, work: Workload, x: Inputs, **options: Any) -> Any:
-    """A call in flash_attn's manner, which is ours and FlashAttention-4's too."""
+    """A call in flash_attn's manner, which is ours, aiter's and FlashAttention-4's too."""
     options["causal"] = work.causal
     if work.window:
         options["window_size"] = (work.window, 0)
@@ -134,7 +134,18 @@ def _flash_attn(work: Workload, x: Inputs) -> Call:
     function = getattr(flash_attn, "flash_attn_func", None)
     if function is None or function.__module__.startswith("flash_ck"):
         raise ImportError("the module flash_attn is not FlashAttention-2's")
-    return _flash_call(function, flash_attn.flash_attn_varlen_func, work, x)
+    if work.layout == "decode":
+        return partial(flash_attn.flash_attn_with_kvcache, x.q, x.k, x.v, cache_seqlens=x.key_lengths)
+    return _flash_call(function, flash_attn.flash_attn_varlen_func, work, x, alibi_slopes=x.slopes)
+
+
+def _aiter(work: Workload, x: Inputs) -> Call:
+    import aiter  # type: ignore[import-not-found]
+
+    # Its default of a deterministic backward pass would turn its assembly off. It trains only if it returns the LSE.
+    options = {"deterministic": False, "return_lse": x.q.requires_grad, "alibi_slopes": x.slopes}
+    call = _flash_call(aiter.flash_attn_func, aiter.flash_attn_varlen_func, work, x, **options)
+    return (lambda: call()[0]) if x.q.requires_grad else call
 
 
 @functools.cache
@@ -178,7 +189,8 @@ CONTENDERS = {
     "efficient": _sdpa_backend(SDPBackend.EFFICIENT_ATTENTION),
     "fa2": _sdpa_backend(SDPBackend.FLASH_ATTENTION),  # on ROCm, AOTriton's or CK's
     "fa2_op": Contender(_fa2_op),
-    "flash_attn": Contender(_flash_attn),
+    "flash_attn": Contender(_flash_attn),  # on ROCm, CK's
+    "aiter": Contender(_aiter, slow_start=True),
     "fa4": Contender(_fa4, slow_start=True),
     "flex": Contender(_flex, heads_first=True, slow_start=True),
 }

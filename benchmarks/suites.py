@@ -1,4 +1,4 @@
-"""What is measured, and the ratios that the library aims for on an H100."""
+"""What is measured, and which ratios are reported."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,18 +18,13 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Goal:
-    """`subject` over the best of `baselines`, in the cases whose names match.
-
-    A speed is work per second, and its goal a floor. The goal of a time or a peak memory is a ceiling.
-    """
+class Comparison:
+    """`subject` over the best of `baselines` that ran, in the cases whose names match. A speed is work per second."""
 
     title: str
     cases: str  # a regular expression
     subject: str
     baselines: Sequence[str]
-    fwd: float | None = None
-    bwd: float | None = None
     metric: Literal["speed", "time", "memory"] = "speed"
     worst: bool = False  # of the cases, rather than their geometric mean
 
@@ -37,7 +32,7 @@ class Goal:
 @dataclass(frozen=True)
 class Suite:
     cases: Sequence[Case]
-    goals: Sequence[Goal]
+    comparisons: Sequence[Comparison]
 
 
 def _training(dim: int, length: int, **features: Any) -> Workload:
@@ -48,31 +43,33 @@ def _training(dim: int, length: int, **features: Any) -> Workload:
 
 def _decode(batch: int, keys: int, heads: int, kv_heads: int, dim: int) -> Case:
     work = Workload(batch, 1, keys, heads, kv_heads, dim, dim, layout="decode")
-    contenders = ["ck", "paged", *(["ragged"] if batch > 1 else []), "fp8", "cudnn", "fa2"]
+    contenders = ["ck", "paged", *(["ragged"] if batch > 1 else []), "fp8", "cudnn", "fa2", "flash_attn"]
     return Case(f"decode-{batch}x{keys >> 10}k-d{dim}", work, contenders, ["fwd"])
 
 
-_BEST = ("cudnn", "fa4")
+_INSTALLED = ("aiter", "flash_attn")  # peers that come apart from PyTorch, and run on AMD
+_BEST = ("cudnn", "fa4", "fa2", "fa2_op", *_INSTALLED)
 
 _DENSE = Suite(
     cases=[
         Case(
             f"d{dim}-{length >> 10}k-{'causal' if causal else 'full'}",
             _training(dim, length, causal=causal),
-            ["ck", "portable", "cudnn", "fa2", "fa4", "flash_attn"],
+            ["ck", "portable", "cudnn", "fa2", "fa4", *_INSTALLED],
         )
         for dim in (64, 128, 256)
         for causal in (False, True)
         for length in (1024, 4096, 16384)
     ],
-    goals=[
-        Goal("d64 and d128", "d64|d128", "ck", ["cudnn"], fwd=0.95, bwd=0.9),
-        Goal("d64 and d128", "d64|d128", "portable", ["fa2"], fwd=0.85, bwd=0.75),
-        Goal("all shapes", "", "ck", _BEST, fwd=1.03, bwd=1.0),
-        Goal("worst shape", "", "ck", _BEST, fwd=0.92, bwd=0.9, worst=True),
-        Goal("all shapes", "", "portable", ["fa2"], fwd=1.0, bwd=0.9),
-        Goal("all shapes", "", "ck", ["fa2", "flash_attn"]),
-        Goal("worst shape", "", "ck", ["fa2"], fwd=1.05, bwd=1.05, metric="memory", worst=True),
+    comparisons=[
+        Comparison("d64 and d128", "d64|d128", "ck", ["cudnn"]),
+        Comparison("d64 and d128", "d64|d128", "portable", ["fa2"]),
+        Comparison("all shapes", "", "ck", _BEST),
+        Comparison("worst shape", "", "ck", _BEST, worst=True),
+        Comparison("all shapes", "", "portable", ["fa2"]),
+        Comparison("all shapes", "", "ck", ["portable"]),
+        *(Comparison("all shapes", "", "ck", [peer]) for peer in ("fa2", *_INSTALLED)),
+        Comparison("worst shape", "", "ck", ["fa2"], metric="memory", worst=True),
     ],
 )
 
@@ -92,14 +89,14 @@ _INFERENCE = Suite(
         Case("prefill-full", _training(128, 16384), ["ck", "fp8"], ["fwd"]),
         Case("prefill-causal", _training(128, 16384, causal=True), ["ck", "fp8"], ["fwd"]),
     ],
-    goals=[
-        Goal("decode, worst", "decode", "ck", ["cudnn"], fwd=0.95, worst=True),
-        Goal("decode", "decode", "ck", ["fa2"]),
-        Goal("pages of 16, worst", "decode", "paged", ["ck"], fwd=0.9, worst=True),
-        Goal("ragged, worst", "decode", "ragged", ["ck"], fwd=0.85, worst=True),
-        Goal("prefill with 63 decodes", "mixed", "ck", ["apart"], fwd=1.1, metric="time"),
-        Goal("fp8 cache", "decode", "fp8", ["ck"], fwd=1.6),
-        Goal("fp8 prefill", "prefill", "fp8", ["ck"], fwd=1.15),
+    comparisons=[
+        Comparison("decode, worst", "decode", "ck", ["cudnn"], worst=True),
+        Comparison("decode", "decode", "ck", ["fa2", "flash_attn"]),
+        Comparison("pages of 16, worst", "decode", "paged", ["ck"], worst=True),
+        Comparison("ragged, worst", "decode", "ragged", ["ck"], worst=True),
+        Comparison("prefill with 63 decodes", "mixed", "ck", ["apart"], metric="time"),
+        Comparison("fp8 cache", "decode", "fp8", ["ck"]),
+        Comparison("fp8 prefill", "prefill", "fp8", ["ck"]),
     ],
 )
 
@@ -111,40 +108,45 @@ _BIAS = Suite(
         Case("bias-trained", _training(128, 4096, bias="trained"), ["ck", "efficient"]),
         Case("alibi-mod", replace(_CAUSAL, alibi=True), ["score_mod", "ck", "flex"]),
     ],
-    goals=[
-        Goal("fixed bias", "fixed", "ck", ["cudnn"], fwd=1.2, bwd=1.2),
-        Goal("trained bias", "trained", "ck", ["efficient"], fwd=1.5, bwd=1.5),
-        Goal("ALiBi as a score_mod", "alibi", "score_mod", ["flex"], fwd=1.3, bwd=1.3),
+    comparisons=[
+        Comparison("fixed bias", "fixed", "ck", ["cudnn"]),
+        Comparison("trained bias", "trained", "ck", ["efficient"]),
+        Comparison("ALiBi as a score_mod", "alibi", "score_mod", ["flex"]),
     ],
 )
 
 _FEATURES = Suite(
     cases=[
-        Case("gqa", _training(128, 8192, causal=True, heads=32, kv_heads=8), ["ck", "cudnn", "fa2", "fa4"]),
-        Case("varlen", _training(128, 8192, causal=True, layout="varlen", batch=4), ["ck", "fa2_op", "fa4"]),
-        Case("window", replace(_CAUSAL, window=1024), ["ck", "fa2_op", "fa4"]),
-        Case("dropout", replace(_CAUSAL, dropout=0.1), ["ck", "cudnn", "fa2"]),
+        Case(
+            "gqa", _training(128, 8192, causal=True, heads=32, kv_heads=8), ["ck", "cudnn", "fa2", "fa4", *_INSTALLED]
+        ),
+        Case(
+            "varlen", _training(128, 8192, causal=True, layout="varlen", batch=4), ["ck", "fa2_op", "fa4", *_INSTALLED]
+        ),
+        Case("window", replace(_CAUSAL, window=1024), ["ck", "fa2_op", "fa4", *_INSTALLED]),
+        Case("dropout", replace(_CAUSAL, dropout=0.1), ["ck", "cudnn", "fa2", *_INSTALLED]),
+        # ROCm's flash_attn would take a softcap and ignore it.
         Case("softcap", replace(_CAUSAL, softcap=30.0), ["ck", "fa4"]),
-        Case("alibi", replace(_CAUSAL, alibi=True), ["ck", "flex"]),
-        Case("d96", replace(_CAUSAL, head_dim=96, value_dim=96), ["ck", "cudnn", "fa2", "fa4"]),
-        Case("d192-128", replace(_CAUSAL, head_dim=192), ["ck", "cudnn", "fa4"]),
+        Case("alibi", replace(_CAUSAL, alibi=True), ["ck", "flex", *_INSTALLED]),
+        Case("d96", replace(_CAUSAL, head_dim=96, value_dim=96), ["ck", "cudnn", "fa2", "fa4", *_INSTALLED]),
+        Case("d192-128", replace(_CAUSAL, head_dim=192), ["ck", "cudnn", "fa4", "aiter"]),
         Case("deterministic", _CAUSAL, ["deterministic", "ck"], ["bwd"]),
         # As many tokens in both, so that equal peaks mean equal memory a token.
         Case("flatness", _training(128, 16384, causal=True, batch=10, heads=4, kv_heads=4), ["160k", "ck"]),
     ],
-    goals=[
-        Goal("GQA 32/8, 8k", "gqa", "ck", _BEST, fwd=1.0, bwd=0.97),
-        Goal("varlen, 16 to 8k", "varlen", "ck", ["fa4"], fwd=1.0, bwd=0.97),
-        Goal("window 1024", "window", "ck", ["fa4"], fwd=1.05, bwd=1.0),
-        Goal("dropout 0.1", "dropout", "ck", ["cudnn"], fwd=1.4, bwd=1.05),
-        Goal("softcap 30", "softcap", "ck", ["fa4"], fwd=1.5, bwd=1.15),
-        Goal("ALiBi", "alibi", "ck", ["flex"], fwd=1.6, bwd=1.3),
-        Goal("d96", "d96", "ck", _BEST, fwd=0.95, bwd=0.9),
-        Goal("d192, dv 128", "d192", "ck", _BEST, fwd=0.95, bwd=0.9),
-        Goal("all that FA2 has", "", "ck", ["fa2", "fa2_op"]),
-        Goal("deterministic", "deterministic", "deterministic", ["ck"], bwd=0.7),
-        Goal("160k against 16k", "flatness", "160k", ["ck"]),
-        Goal("160k against 16k", "flatness", "160k", ["ck"], metric="memory"),
+    comparisons=[
+        Comparison("GQA 32/8, 8k", "gqa", "ck", _BEST),
+        Comparison("varlen, 16 to 8k", "varlen", "ck", _BEST),
+        Comparison("window 1024", "window", "ck", _BEST),
+        Comparison("dropout 0.1", "dropout", "ck", _BEST),
+        Comparison("softcap 30", "softcap", "ck", ["fa4"]),
+        Comparison("ALiBi", "alibi", "ck", ["flex", *_INSTALLED]),
+        Comparison("d96", "d96", "ck", _BEST),
+        Comparison("d192, dv 128", "d192", "ck", _BEST),
+        Comparison("all that FA2 has", "", "ck", ["fa2", "fa2_op"]),
+        Comparison("deterministic", "deterministic", "deterministic", ["ck"]),
+        Comparison("160k against 16k", "flatness", "160k", ["ck"]),
+        Comparison("160k against 16k", "flatness", "160k", ["ck"], metric="memory"),
     ],
 )
 

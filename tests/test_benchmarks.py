@@ -1,17 +1,20 @@
 """The benchmarks' code and arithmetic. Nothing here judges a time."""
 
 import json
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import flash_ck
 from benchmarks import report
 from benchmarks.__main__ import main
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.host.__main__ import main as host_main
 from benchmarks.runner import Measurement, Row
-from benchmarks.suites import SUITES, Goal
+from benchmarks.suites import SUITES, Comparison
 from benchmarks.workloads import Workload
 from flash_ck.cli import timing
 
@@ -44,6 +47,35 @@ def test_a_failing_peer_is_skipped_and_a_wrong_result_is_a_fault(tmp_path, monke
     assert (status, list(row["skipped"]), list(row["faults"])) == (1, ["cudnn"], ["fa2"])
 
 
+def test_rocms_peers_are_called_as_they_need(tmp_path, monkeypatch):
+    def as_aiter(function):
+        def call(q, *tensors, deterministic=True, return_lse=False, **options):
+            assert not deterministic and (return_lse or not q.requires_grad)
+            out = function(q, *tensors, **options)
+            return (out, None) if return_lse else out
+
+        return call
+
+    def as_flash_attn(function):
+        return lambda *tensors, **options: function(*tensors, **options)
+
+    for module, wrap in (("aiter", as_aiter), ("flash_attn", as_flash_attn)):
+        names = ("flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache")
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace(**{n: wrap(getattr(flash_ck, n)) for n in names}))
+    status, rows = run(tmp_path, "features", "-k", "varlen|window|alibi", "-c", "ck,aiter,flash_attn")
+    assert status == 0 and [list(row["measured"]) for row in rows] == [["ck", "aiter", "flash_attn"]] * 6
+    status, [row] = run(tmp_path, "inference", "-k", "16x", "-c", "ck,flash_attn")
+    assert status == 0 and list(row["measured"]) == ["ck", "flash_attn"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the selftest would pass")
+def test_without_a_suite_the_report_holds_the_selftest_and_every_suite(tmp_path):
+    status = main(["--tiny", "-k", "d64-1k-full|mixed|fixed|d96", "-c", "ck", "-o", str(tmp_path / "report.json")])
+    found = json.loads((tmp_path / "report.json").read_text())
+    assert list(found["suites"]) == list(SUITES)
+    assert (status, found["selftest"]["passed"]) == (1, False) and "no GPU" in found["selftest"]["output"][-1]
+
+
 @pytest.mark.parametrize(
     "part, rows, figure", [("calls", 7, "ck us"), ("llama", 5, "ratio"), ("stalls", 2, "s in all")]
 )
@@ -56,10 +88,10 @@ def test_every_part_of_the_host_benchmark_runs(part, rows, figure, tmp_path):
 
 
 @pytest.mark.parametrize("suite", SUITES)
-def test_every_goal_can_be_measured(suite):
+def test_every_comparison_can_be_measured(suite):
     measured = Measurement(1.0, 1.0, None, 1)
     rows = [Row(case.name, "fwd", dict.fromkeys(case.contenders, measured)) for case in SUITES[suite].cases]
-    assert all(report.outcomes([goal], rows) for goal in SUITES[suite].goals)
+    assert all(report.outcomes([each], rows) for each in SUITES[suite].comparisons)
 
 
 @pytest.mark.parametrize("window", [None, 3, 100])
@@ -75,15 +107,15 @@ def test_varlen_lengths_fill_the_batch():
     assert (sum(lengths), max(lengths)) == (32768, 8192) and 16 <= min(lengths) < 32
 
 
-def test_goals_take_the_best_baseline_case_by_case():
+def test_comparisons_take_the_best_baseline_case_by_case():
     def row(**seconds):
         return Row("case", "fwd", {name: Measurement(took, 1.0, None, None) for name, took in seconds.items()})
 
     rows = [row(ck=1, a=8, b=9), row(ck=4, a=3, b=2)]
-    goal = Goal("", "", "ck", ["a", "b", "absent"], fwd=1.0)
-    found = report.outcomes([goal, replace(goal, worst=True), replace(goal, worst=True, metric="time")], rows)
-    assert [(each.ratio, each.met) for each in found] == [(pytest.approx(2), True), (0.5, False), (2, False)]
-    assert found[0].comparison == "ck/a|b"
+    mean = Comparison("", "", "ck", ["a", "b", "absent"])
+    found = report.outcomes([mean, replace(mean, worst=True), replace(mean, worst=True, metric="time")], rows)
+    assert [each.ratio for each in found] == [pytest.approx(2), 0.5, 2]
+    assert found[0].label == "ck/a|b"
 
 
 def test_a_race_rotates_its_order_and_takes_medians():
