@@ -11,6 +11,7 @@ from tests.support.verify import verify
 core, gpu = pytest.mark.core, pytest.mark.gpu
 
 
+@pytest.mark.cdna
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize(
     ("queries", "keys"),
@@ -79,6 +80,7 @@ def test_wide_dtypes_are_for_the_torch_backend(backend, dtype):
         verify(backend, q, k, v, causal=True, softcap=3.0, dropout_p=0.2, through_lse=True, **extras)
 
 
+@pytest.mark.cdna
 @pytest.mark.parametrize(("queries", "keys"), [(200, 330), (330, 200)])
 @pytest.mark.parametrize(
     "window_size",

@@ -10,6 +10,7 @@ from tests.support import layouts
 from tests.support.verify import verify
 
 
+@pytest.mark.cdna
 @pytest.mark.parametrize("d", [16, 64])
 def test_huge_logits(backend, d):
     x = torch.full((1, 1, 1, d), 133120.0, dtype=torch.bfloat16, device=backend.device)
@@ -26,6 +27,7 @@ def test_no_level_of_bias_is_taken_for_a_mask(backend, level):
     torch.testing.assert_close(lse, torch.full_like(lse, level + math.log(128)))
 
 
+@pytest.mark.cdna
 def test_maximum_that_climbs_or_falls_from_tile_to_tile(backend):
     q, k, v = backend.qkv(2, 5, 600)
     ramp = torch.linspace(-12, 12, 600, device=backend.device)
@@ -33,6 +35,7 @@ def test_maximum_that_climbs_or_falls_from_tile_to_tile(backend):
     verify(backend, q, k, v)
 
 
+@pytest.mark.cdna
 @pytest.mark.core
 @pytest.mark.parametrize("level", [-250.0, 250.0, 300.0])
 def test_gradients_keep_their_precision_under_a_large_lse(backend, level):
@@ -55,6 +58,7 @@ def swamping(backend, level, cause):
     return {"bias": levels[:, None].repeat(1, 256).bfloat16()}
 
 
+@pytest.mark.cdna
 @pytest.mark.core
 @pytest.mark.parametrize("cause", ["bias", "score_mod"])
 def test_rows_whose_scores_are_all_swamped(backend, cause):
@@ -72,6 +76,7 @@ def test_rows_whose_scores_are_all_swamped(backend, cause):
     verify(backend, q, k, v, attend, train="qkv", num_splits=1, **lowest)
 
 
+@pytest.mark.cdna
 @pytest.mark.core
 @pytest.mark.parametrize("level", [-3e4, -1e6, 1e7, -1e9, 1e20])
 @pytest.mark.parametrize("cause", ["bias", "q and k", "ALiBi", "sink"])
@@ -135,6 +140,7 @@ def test_any_scale(backend, scale, length):
     verify(backend, *backend.qkv(1, length, length), softmax_scale=scale, causal=True)
 
 
+@pytest.mark.cdna
 @pytest.mark.parametrize("num_splits", [1, 2])
 def test_nan_in_a_query_shows_in_its_row_alone(backend, num_splits):
     q, k, v = backend.qkv(2, 16, 16, 4)

@@ -34,6 +34,7 @@ def test_varlen(backend, page):
     verify_mixed(backend, partial(layouts.paged_varlen, page=page), causal=True)
 
 
+@pytest.mark.cdna
 @pytest.mark.parametrize("num_splits", [0, 1, 3])
 @pytest.mark.parametrize("band", [{"causal": True}, {}, {"window_size": (60, 2)}], ids=str)
 def test_unified(backend, band, num_splits):

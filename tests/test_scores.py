@@ -118,6 +118,7 @@ def test_sink_gradient_where_an_fp16_output_is_subnormal(backend, attend, sink, 
     assert ((found["dlearnable_sink"] - terms.sum((0, 2))).abs() < allowed).all()
 
 
+@pytest.mark.cdna
 @pytest.mark.parametrize("attend", [layouts.dense, pytest.param(layouts.varlen, marks=core)])
 def test_everything_at_once(backend, attend):
     used = {"seqused_q": backend.index([150, 0, 37]), "seqused_k": backend.index([270, 11, 20])}

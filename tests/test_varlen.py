@@ -17,6 +17,7 @@ def verify_varlen(backend, queries, keys, attend=layouts.varlen, heads=2, kv_hea
     return verify(backend, *qkv, attend, seqused_q=backend.index(queries), seqused_k=backend.index(keys), **options)
 
 
+@pytest.mark.cdna
 @pytest.mark.timeout(300)  # empty sequences have hung other libraries
 @pytest.mark.parametrize(
     "options",
