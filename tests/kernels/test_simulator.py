@@ -15,12 +15,14 @@ from tests.kernels.sample import spread
 from tests.support.verify import same_bits, verify
 from tests.toolchains import missing, require_program
 
-FORWARD, BACKWARD = "pipelines/portable/forward.h", "pipelines/portable/backward.h"
+FORWARD, BACKWARD, BACKWARD_TILES = "portable/forward.h", "portable/backward.h", "backward_tiles.h"
 FAULTS = {
     "no barrier after a tile is read": ("gfx942", FORWARD, "if constexpr (kStages == 1) block_sync();"),
     "no wait for a load into LDS": ("gfx950", FORWARD, "if constexpr (Config::kAsync) async_wait<kAhead - 1>();"),
     "no barrier before dS is read": ("gfx1100", BACKWARD, "block_sync();"),
-    "no wait for cp.async": ("sm_80", BACKWARD, "if constexpr (Config::kAsync) async_wait<0>();"),
+    "no wait for cp.async": ("sm_80", BACKWARD_TILES, "if constexpr (Config::kAsync) async_wait<0>();"),
+    "no wait for the next stage": ("gfx950", "cdna/forward.h", "async_wait<0>()", "", "void fetch() {"),
+    "no barrier before the next queries are read": ("gfx942", "cdna/backward.h", "block_sync();"),
 }
 
 
@@ -34,7 +36,7 @@ def plant(monkeypatch, request, tmp_path):
     """Replaces a statement's last occurrence, in a copy of the kernels."""
 
     def plant(header, statement, instead="", before="}  // namespace"):
-        path = shutil.copytree(sources.ROOT / "kernels", tmp_path / "kernels") / header
+        path = shutil.copytree(sources.ROOT / "kernels", tmp_path / "kernels") / "pipelines" / header
         text = path.read_text()
         at = text.rindex(statement, 0, text.rindex(before))
         path.write_text(text[:at] + instead + text[at + len(statement) :])
@@ -45,15 +47,18 @@ def plant(monkeypatch, request, tmp_path):
     return plant
 
 
-@pytest.mark.parametrize("fault", list(FAULTS)[:2] + spread(list(FAULTS)[2:], default=0, ci=2))
-def test_a_planted_fault_gives_wrong_results(use_backend, plant, fault):
-    target, header, statement = FAULTS[fault]
-    options = {"train": ()} if header == FORWARD else {}
+@pytest.mark.parametrize("fault", list(FAULTS)[:2] + spread(list(FAULTS)[2:], default=0, ci=4))
+def test_a_planted_fault_gives_wrong_results(use_backend, monkeypatch, plant, fault):
+    target, header, *change = FAULTS[fault]
+    forward = header.endswith("forward.h")
+    options = {"train": ()} if forward else {}
     backend = use_backend(f"sim:{target}")
+    if not header.startswith("cdna"):
+        monkeypatch.setenv("FLASH_CK_PIPELINE", "portable")
     attend(backend, **options)
 
-    plant(header, statement)
-    with pytest.raises(AssertionError, match="out" if header == FORWARD else "d[qkv]"):
+    plant(header, *change)
+    with pytest.raises(AssertionError, match="out" if forward else "d[qkv]"):
         attend(backend, **options)
 
 
@@ -72,14 +77,14 @@ def test_a_missing_proxy_fence_is_found(use_backend, plant, fault):
     backend = use_backend("sim:sm_90a")
     q, k, v = backend.qkv(4, queries, 128, 1, d=128)
     options = {"seqused_k": backend.index([keys] * 4), "num_splits": 1, "train": "q" * (header == "backward.h")}
-    plant(f"pipelines/hopper/{header}", "proxy_fence();", before=landmark)
+    plant(f"hopper/{header}", "proxy_fence();", before=landmark)
     with pytest.raises(RuntimeError, match="no proxy fence"):
         verify(backend, q, k, v, **options)
 
 
 def test_a_deterministic_pass_without_tickets_would_hang(use_backend, plant):
     backend = use_backend("sim:gfx942")
-    plant(BACKWARD, "take_ticket(params)", "block_index()")
+    plant(BACKWARD_TILES, "take_ticket(params)", "block_index()")
     with pytest.raises(RuntimeError, match="deadlock"):
         verify(backend, *backend.qkv(1, 20, 700, 1), deterministic=True)
 

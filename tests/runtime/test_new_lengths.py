@@ -160,8 +160,8 @@ def test_a_compiled_cache_serves_any_length_with_no_compiler(idle_gpu, cache_fol
 
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
 def test_compile_lists_every_kernel_that_its_features_can_need(idle_gpu, monkeypatch, target):
-    listed = set()
-    monkeypatch.setattr(rtc.Kernel, "compile", lambda kernel, target: listed.add(kernel))
+    listed, built = set(), rtc.Binary(b"", registers=1, shared_bytes=1, scratch_bytes=0, log="")
+    monkeypatch.setattr(rtc.Kernel, "compile", lambda kernel, target: listed.add(kernel) or built)
     options = ["--target", target, "--head-dim", str(DIM), "--group", str(HEADS // KV_HEADS)]
     assert cli.main(["compile", *options, "--features", "none", "mask_dtype=bool", "page_size=16"]) == 0
     device = idle_gpu(target)

@@ -6,9 +6,11 @@ from flash_ck.rtc.toolchain import cache, compilers, sources
 from flash_ck.rtc.toolchain.binary import Binary, amd_binary, nvidia_binary
 from flash_ck.rtc.toolchain.log import logger
 
+# A lambda that stayed a call, because it is in a `rarely` branch, would take all that it captures to scratch memory.
+_INLINE_RARE_CALLS = ("-mllvm", "-inline-cold-callsite-threshold=100000")
 # Without -munsafe-fp-atomics a float atomicAdd is a compare-and-swap loop. It is unsafe only on fine-grained memory,
 # and we add only into workspaces from torch's allocator.
-_AMD_FLAGS = ("-std=c++20", "-O3", "-munsafe-fp-atomics")
+_AMD_FLAGS = ("-std=c++20", "-O3", "-munsafe-fp-atomics", *_INLINE_RARE_CALLS)
 # On gfx11, a v_dual_* whose halves read registers of one parity can read a stale value (llvm/llvm-project#220348).
 # Not the target feature "-vopd": that also clears the generation, and the kernel is then dropped in silence.
 _NO_DUAL_ISSUE = ("-mllvm", "-amdgpu-enable-vopd=0")

@@ -23,7 +23,8 @@ struct PortableForward {
   static constexpr int kAhead = Config::kOnDemand ? 0 : Config::kAsync ? kStages - 1 : 1;
   static_assert(!Config::kAsync || kAhead >= 1);
   // A lone wave decodes as fast as it keeps loads in flight, so it refills each register as soon as that is free.
-  static constexpr bool kRefills = Config::kLooksAhead;
+  // Pieces are waited for at once, to be put together.
+  static constexpr bool kRefills = Config::kLooksAhead && min(Config::kKeyLoadBytes, Config::kValueLoadBytes) == 16;
   static_assert(!kRefills || (!Config::kAsync && kAhead == 1));
   static_assert(!Config::kWidensLate || (Config::kAsync && Config::kQueriesInRegisters));
 
