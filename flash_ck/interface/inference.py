@@ -38,6 +38,12 @@ def unified(request: Request, out: Tensor | None, with_lse: bool = False) -> Any
     return (out, lse) if with_lse else out
 
 
+def fill(request: Request, out: Tensor) -> None:
+    """A dense or varlen call, written to `out`."""
+    call, observed = checked(request)
+    _attend_into(call, out, observed, with_lse=False)
+
+
 def _attend_into(call: Attention, out: Tensor, observed: bool, with_lse: bool) -> Tensor | None:
     checks.out(out, call.q, call.v)
     lse = None

@@ -41,12 +41,18 @@ def append(call: Append, rotated_q: Tensor | None) -> None:
         steps = torch.arange(call.q.shape[1], device="cpu") * call.queries_advance
         rotated_q.copy_(_rotate(call, call.q, starts + steps))
 
+    has_slot = slots >= 0
     if call.block_table is not None:
         page = call.k_cache.shape[1]
-        entries, slots = call.block_table.gather(1, slots // page), slots % page
+        entries, slots = call.block_table.gather(1, slots.clamp(min=0) // page), slots % page
     elif call.cache_batch_idx is not None:
         entries = call.cache_batch_idx[:, None]
     else:
         entries = torch.arange(len(slots), device="cpu")[:, None]
-    call.k_cache[entries, slots] = _stored(k, call.k_cache.dtype, call.k_descale)
-    call.v_cache[entries, slots] = _stored(call.v, call.v_cache.dtype, call.v_descale)
+    kept = has_slot & (entries >= 0)  # the kernel drops the others too
+    places = entries.expand_as(slots)[kept], slots[kept]
+    for cache, new, descale in ((call.k_cache, k, call.k_descale), (call.v_cache, call.v, call.v_descale)):
+        new = _stored(new, cache.dtype, descale)
+        if cache.itemsize == 1:  # torch 2.8 cannot index fp8
+            cache, new = cache.view(torch.uint8), new.view(torch.uint8)
+        cache[places] = new[kept]
