@@ -123,13 +123,14 @@ class FlashCKMetadataBuilder(AttentionMetadataBuilder):
         batch = common_attn_metadata
         if isinstance(batch.causal, Tensor):
             raise NotImplementedError("flash_ck cannot mix causal and bidirectional requests in one batch")
+        requests = batch.num_reqs  # an encoder's offsets come as the whole buffer
         return Step(
             num_actual_tokens=batch.num_actual_tokens,
             max_query_len=batch.max_query_len,
             max_seq_len=batch.max_seq_len,
-            query_start_loc=batch.query_start_loc,
-            seq_lens=batch.seq_lens,
-            block_table=batch.block_table_tensor,
+            query_start_loc=batch.query_start_loc[: requests + 1],
+            seq_lens=batch.seq_lens[:requests],
+            block_table=batch.block_table_tensor[:requests],
             slot_mapping=batch.slot_mapping,
             causal=batch.causal,
         )
