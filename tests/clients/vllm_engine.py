@@ -1,4 +1,4 @@
-"""The real vLLM engine on flash_ck, against transformers. `.ci/run` shows how to install vLLM for it.
+"""The real vLLM engine on flash_ck, against transformers. `.ci/vllm` installs vLLM and runs this.
 
 vLLM's CPU worker patches torch for good, so pytest collects this file only when it is named, and it runs alone.
 """
@@ -19,9 +19,8 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 
 import flash_ck_vllm
 from tests.clients import models
-from tests.support import tolerance
+from tests.support import backends, tolerance
 
-DTYPE = torch.float16  # its bounds are eight times as tight as bf16's
 SIZES = models.SIZES | {"max_position_embeddings": 128}
 SLIDING = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
 CONFIGS = {
@@ -39,17 +38,19 @@ def prompts(*lengths):
 
 def save(config, folder, kind=transformers.AutoModelForCausalLM):
     """Gives transformers' model in float64, and in the engine's dtype."""
-    exact, plain = (models.build(config, "eager", dtype, kind=kind) for dtype in (torch.float64, DTYPE))
-    for name, weight in plain.named_parameters():
+    # fp16's bounds are eight times as tight, but vLLM refuses it for Gemma.
+    dtype = torch.bfloat16 if config.model_type == "gemma2" else torch.float16
+    model = models.build(config, "eager", dtype, kind=kind)
+    for name, weight in model.named_parameters():
         if name.endswith("sinks"):  # they start too small to matter
-            exact.get_parameter(name).data.copy_(weight.data.uniform_(1, 4))
-    plain.save_pretrained(folder)
-    return exact, plain
+            weight.data.uniform_(1, 4)
+    model.save_pretrained(folder)
+    return [kind.from_pretrained(folder, dtype=each, attn_implementation="eager") for each in (torch.float64, dtype)]
 
 
 @contextlib.contextmanager
 def engine(folder, **options):
-    defaults = {"attention_backend": "FLASH_CK", "dtype": DTYPE, "block_size": 16, "max_model_len": 128}
+    defaults = {"attention_backend": "FLASH_CK", "dtype": "auto", "block_size": 16, "max_model_len": 128}
     defaults |= {"max_num_batched_tokens": TOKEN_BUDGET, "max_num_seqs": 4, "skip_tokenizer_init": True}
     defaults |= {"logprobs_mode": "raw_logits", "max_logprobs": 100}
     with vllm_on_cpu.engine(folder, **defaults | options) as llm:
@@ -58,7 +59,8 @@ def engine(folder, **options):
 
 def assert_close(actual, exact, plain):
     """No further from the truth than the bounds allow, with transformers in the same dtype as the yardstick."""
-    tolerance.assert_within("result", actual, exact, plain, tolerance.FORWARD_FACTOR, tolerance.floor(exact, 0, DTYPE))
+    least = tolerance.floor(exact, 0, plain.dtype)
+    tolerance.assert_within("result", actual, exact, plain, tolerance.FORWARD_FACTOR, least)
 
 
 @torch.no_grad()
@@ -76,17 +78,26 @@ def generate_and_compare(llm, references, given, new_tokens=4, cache=lambda: Non
     return results
 
 
-def query_counts(backend):
-    return [call.cu_seqlens_q.diff().tolist() for call in backend.calls]
+@pytest.fixture
+def query_counts(backend, monkeypatch):
+    """Of each call's requests. They are read at the time, since the engine refills its buffers."""
+    counts, forward = [], backends.Poisoning.forward
+
+    def counting(self, call, *outputs):
+        counts.append(call.cu_seqlens_q.diff().tolist())
+        forward(self, call, *outputs)
+
+    monkeypatch.setattr(backends.Poisoning, "forward", counting)
+    return counts
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_chunked_prefills_mixed_batches_and_a_cached_prefix(backend, name, tmp_path):
+def test_chunked_prefills_mixed_batches_and_a_cached_prefix(query_counts, name, tmp_path):
     references, given = save(CONFIGS[name](), tmp_path), prompts(3, 70, 20)
     with engine(tmp_path, attention_backend="CUSTOM" if name == "llama" else "FLASH_CK") as llm:
-        backend.calls.clear()
+        query_counts.clear()
         generate_and_compare(llm, references, given)
-        assert any(1 in counts and max(counts) == TOKEN_BUDGET - 1 for counts in query_counts(backend))
+        assert any(1 in counts and max(counts) == TOKEN_BUDGET - 1 for counts in query_counts)
         (result,) = generate_and_compare(llm, references, [given[1][:66] + given[0]], new_tokens=2)
         assert result.num_cached_tokens == 64
 
@@ -105,26 +116,28 @@ def test_an_fp8_cache_whose_blocks_are_laid_out_by_head(backend, tmp_path, monke
     assert cache.dtype == torch.float8_e4m3fn and cache.stride(2) > cache.stride(1)
 
 
-def test_speculative_tokens(backend, tmp_path):
+def test_speculative_tokens(query_counts, tmp_path):
     """The model drafts for itself."""
     references = save(CONFIGS["llama"](), tmp_path)
     drafter = {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 2}
     with engine(tmp_path, speculative_config=drafter | {"attention_backend": "FLASH_CK"}) as llm:
-        backend.calls.clear()
+        query_counts.clear()
         generate_and_compare(llm, references, prompts(3, 20), new_tokens=7)
-    assert [3, 3] in query_counts(backend)
+    assert [3, 3] in query_counts
 
 
 @torch.no_grad()
-def test_an_encoder(backend, tmp_path):
+def test_an_encoder(query_counts, tmp_path):
     sizes = {name: SIZES[name] for name in SIZES.keys() - {"head_dim", "num_key_value_heads"}}
     references = save(transformers.BertConfig(**sizes | {"num_attention_heads": 2}), tmp_path, transformers.AutoModel)
     given, pooler = prompts(3, 70, 20), vllm.config.PoolerConfig(task="token_embed", use_activation=False)
-    with engine(tmp_path, runner="pooling", pooler_config=pooler, max_num_batched_tokens=128) as llm:
+    transformers.BertTokenizer().save_pretrained(tmp_path)  # a pooling engine does not start without one
+    options = {"pooler_config": pooler, "max_num_batched_tokens": 128, "skip_tokenizer_init": False}
+    with engine(tmp_path, runner="pooling", **options) as llm:
         results = llm.encode([{"prompt_token_ids": x} for x in given], pooling_task="token_embed", use_tqdm=False)
     expected = [torch.cat([model(torch.tensor([x])).last_hidden_state[0] for x in given]) for model in references]
     assert_close(torch.cat([result.outputs.data for result in results]), *expected)
-    assert query_counts(backend)[-1] == [3, 20, 70]
+    assert query_counts[-1] == [3, 20, 70]
 
 
 @pytest.mark.parametrize(
@@ -134,16 +147,15 @@ def test_an_encoder(backend, tmp_path):
         (lambda: transformers.LlamaConfig(**SIZES | {"head_dim": 24}), {"kv_cache_dtype": "fp8"}, "multiples of 16"),
         (CONFIGS["llama"], {"dtype": "float32"}, "'dtype not supported"),
         (CONFIGS["llama"], {"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported.*got fp8_e5m2"),
-        (CONFIGS["llama"], {"kv_cache_dtype": "bfloat16"}, "got bfloat16"),
         (lambda: transformers.DeepseekV2Config(**SIZES, first_k_dense_replace=2), {}, "MLA not supported"),
     ],
-    ids=["head dim 512", "narrow fp8 rows", "fp32", "e5m2", "a cache of the other 16 bits", "MLA"],
+    ids=["head dim 512", "narrow fp8 rows", "fp32", "e5m2", "MLA"],
 )
 def test_what_is_lacking_is_refused_at_start_up(config, options, reason, tmp_path):
     config = config()
     config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
     config.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=reason), engine(tmp_path, load_format="dummy", **options):
+    with pytest.raises(ValueError, match=reason), engine(tmp_path, load_format="dummy", **{"dtype": "half"} | options):
         pass
 
 

@@ -1,6 +1,7 @@
 """Lets PyPI's vLLM, which is built for CUDA, run its engine on the CPU. Import this before vLLM.
 
-The scheduler, the GPUs' model runner and the models are vLLM's own, unchanged. Triton interprets the runner's kernels.
+The scheduler, the GPUs' model runner and the models are vLLM's own, unchanged. Triton interprets the runner's kernels,
+for which TRITON_INTERPRET=1 must be set before torch is imported.
 """
 
 import contextlib
@@ -15,7 +16,6 @@ os.environ |= {
     "HF_HUB_OFFLINE": "1",
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",  # or vLLM turns Triton off, for want of a driver
 }
 
@@ -56,9 +56,8 @@ registry._run_in_subprocess = lambda function: function()
 
 @contextlib.contextmanager
 def engine(folder, **options):
-    try:
+    with contextlib.ExitStack() as ending:
+        ending.callback(cleanup_dist_env_and_memory)
         llm = vllm.LLM(str(folder), **OPTIONS | options)
+        ending.callback(llm.llm_engine.engine_core.shutdown)  # or its finalizer would end the next engine's groups
         yield llm
-        llm.llm_engine.engine_core.shutdown()
-    finally:
-        cleanup_dist_env_and_memory()
