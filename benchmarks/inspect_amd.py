@@ -8,7 +8,7 @@
   busy %, TFLOP/s      modelled, for CDNA: the share of the time that the matrix pipes work, and the speed it suggests
   B/cycle              modelled: what a compute unit loads
 
-FLASH_CK_AMD_COMPILER chooses between hiprtc and clang, and FLASH_CK_PIPELINE=portable shows that pipeline.
+FLASH_CK_AMD_COMPILER chooses between hiprtc and clang.
 """
 
 import argparse
@@ -111,6 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-d", "--head-dims", nargs="+", type=int, default=(64, 128, 256), metavar="D")
     add("-p", "--passes", nargs="+", choices=PASSES, default=PASSES)
     add("-f", "--features", nargs="+", choices=FEATURES, default=["plain"])
+    add("--portable", action="store_true", help="only that pipeline's solutions")
     add("--all", action="store_true", help="every solution, and not only the default")
     add("--set", action="append", type=_constant, default=[], metavar="NAME=N", help="changes a constant of the model")
     return parser
@@ -125,6 +126,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if name == "decode" and feature == "dropout":
                 continue
             found = solutions(target, name, head_dim, feature)
+            found = [solution for solution in found if solution.pipeline == "portable" or not options.portable]
             for solution in found if options.all else found[:1]:
                 figures = inspect(solution, dict(options.set))
                 if feature == "plain":

@@ -71,14 +71,14 @@ def test_cdna_loops_keep_the_matrix_pipes_busy_with_needed_work(monkeypatch, tar
 def test_the_command_prints_a_row(capsys, monkeypatch, target):
     require_program("llvm-objdump-22", "llvm-objdump")
     use_amd_compiler(monkeypatch, "clang", target)
-    inspect_amd.main([target, "-d", "64", "-p", "fwd", "-f", "alibi", "--set", "lds_latency=128"])
+    inspect_amd.main([target, "-d", "64", "-p", "fwd", "-f", "alibi", "--set", "lds_latency=128", "--portable"])
     *_, header, row = capsys.readouterr().out.splitlines()
 
     def cell(column):
         end = header.index(column) + len(column)
         return row[end - 7 : end].strip()
 
-    assert cell("work") == "1.00" and bool(cell("busy %")) == (target == "gfx942")
+    assert cell("work") == "1.00" and bool(cell("busy %")) == (target == "gfx942") and " portable " in row
 
 
 CASES = [(t, name, d) for name in inspect_amd.PASSES for d in (128, 64) for t in AMD_TARGETS]
