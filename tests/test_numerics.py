@@ -105,6 +105,18 @@ def test_both_passes_use_the_same_weights(backend, cause, level):
         assert left.abs().max() < eps
 
 
+@pytest.mark.cdna
+@pytest.mark.core
+@pytest.mark.parametrize("queries", [3, 64])
+def test_both_passes_add_up_a_score_in_the_same_order(backend, queries):
+    """Their tiles differ. At these sizes, a score's last bit would change its weight by far more than a rounding."""
+    q, k, v = backend.qkv(1, queries, 64, 1)
+    out = flash_ck.flash_attn_func(q * 2**12, k * 2**12, v.requires_grad_())
+    out.sum().backward()
+    chosen = (q[0, :, 0].double() @ k[0, :, 0].double().T).argmax(1)
+    assert torch.equal(v.grad[0, :, 0, 0], torch.bincount(chosen, minlength=64).to(v.dtype))
+
+
 def test_parts_with_equal_and_huge_lses_combine_to_their_mean(backend):
     parts = backend.randn(2, 1, 3, 2, 64, dtype=torch.float32).requires_grad_()
     out, _ = flash_ck.flash_attn_combine(parts, torch.full((2, 1, 2, 3), -1e9, device=backend.device))

@@ -78,39 +78,60 @@ struct Operands {
   }
 };
 
+// A product's iterations, each of which takes one step of depth for one block of columns.
+template <class Mma, int kSteps, int kAcross>
+struct Iterations {
+  static constexpr int kCount = kSteps * kAcross, kTogether = kSteps % Mma::kStepsTogether ? 1 : Mma::kStepsTogether;
+
+  static DEVICE constexpr int step(int iteration) {
+    return iteration / (kTogether * kAcross) * kTogether + iteration % kTogether;
+  }
+  static DEVICE constexpr int across(int iteration) { return iteration / kTogether % kAcross; }
+
+  // The i-th step's or iteration's operand, of those that were read.
+  static DEVICE decltype(auto) operand(const typename Mma::Operand* read, int i) {
+    if constexpr (kTogether == 1)
+      return read[i];
+    else
+      return Mma::halves(read[i & ~1], read[i | 1], i % 2);
+  }
+};
+
 // sums += rows x columns. Either may be Operands, or a view of a shared tile, which is read kReadsAhead products early.
 // Sums that run over a whole sequence are kLong: an instruction that would drop their low bits is kept from them.
 template <class Mma, int kDepth, bool kLong = false, class Sums, class Rows, class Columns>
 DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
-  constexpr int kSteps = kDepth / Mma::kDepth, kAcross = Sums::kColumnBlocks, kIterations = kSteps * kAcross;
-  typename Mma::Operand row[kSteps][Sums::kRowBlocks], column[kIterations];
+  constexpr int kSteps = kDepth / Mma::kDepth;
+  using Order = Iterations<Mma, kSteps, Sums::kColumnBlocks>;
+  typename Mma::Operand row[Sums::kRowBlocks][kSteps], column[Order::kCount];
   auto read = [&](int iteration) {
-    if (iteration >= kIterations) return;
-    const int step = iteration / kAcross, j = iteration % kAcross;
+    if (iteration >= Order::kCount) return;
+    const int step = Order::step(iteration), j = Order::across(iteration);
     if (j == 0) {
       UNROLL
-      for (int i = 0; i < Sums::kRowBlocks; ++i) row[step][i] = rows.template get<Side::kRows>(i, step);
+      for (int i = 0; i < Sums::kRowBlocks; ++i) row[i][step] = rows.template get<Side::kRows>(i, step);
     }
     column[iteration] = columns.template get<Side::kColumns>(j, step);
   };
   UNROLL
   for (int iteration = 0; iteration < kReadsAhead; ++iteration) read(iteration);
   UNROLL
-  for (int step = 0; step < kSteps; ++step) {
+  for (int lap = 0; lap < kSteps; ++lap) {
     UNROLL
-    for (int j = 0; j < kAcross; ++j) {
-      const int iteration = step * kAcross + j;
+    for (int place = 0; place < Sums::kColumnBlocks; ++place) {
+      const int iteration = lap * Sums::kColumnBlocks + place;
+      const int step = Order::step(iteration), j = Order::across(iteration);
       read(iteration + kReadsAhead);
       schedule_fence();
       UNROLL
       for (int i = 0; i < Sums::kRowBlocks; ++i) {
         if constexpr (kLong && Mma::kShortSums) {
           typename Mma::Block part{};
-          Mma::multiply(part, row[step][i], column[iteration]);
+          Mma::multiply(part, row[i][step], column[iteration]);
           UNROLL
           for (int e = 0; e < Mma::kRows * Mma::kColumns; ++e) sums.blocks[i][j][e] += part[e];
         } else {
-          Mma::multiply(sums.blocks[i][j], row[step][i], column[iteration]);
+          Mma::multiply(sums.blocks[i][j], Order::operand(row[i], step), Order::operand(column, iteration));
         }
       }
     }

@@ -46,8 +46,9 @@ constexpr bool kInRegisters<Operands<Mma, kOuter, kDepth>> = true;
 // can therefore go in a gap of the product before. What is in registers need not exist until `finish`.
 template <class Mma, int kDepth, class Sums, int kAhead = kReadsAhead>
 class OverlappedProduct {
-  static constexpr int kSteps = kDepth / Mma::kDepth, kDown = Sums::kRowBlocks, kAcross = Sums::kColumnBlocks;
-  static constexpr int kIterations = kSteps * kAcross, kIterationGaps = kDown * Mma::kInstructions;
+  static constexpr int kSteps = kDepth / Mma::kDepth, kDown = Sums::kRowBlocks;
+  using Order = Iterations<Mma, kSteps, Sums::kColumnBlocks>;
+  static constexpr int kIterations = Order::kCount, kIterationGaps = kDown * Mma::kInstructions;
 
  public:
   template <class Rows, class Columns>
@@ -63,13 +64,14 @@ class OverlappedProduct {
     UNROLL
     for (int iteration = 0; iteration < kIterations; ++iteration) {
       take</*kRegisters=*/false>(rows, columns, iteration + kAhead);
-      take</*kRegisters=*/true>(rows, columns, iteration);
+      UNROLL
+      for (int i = 0; i < Order::kTogether; ++i) take</*kRegisters=*/true>(rows, columns, iteration + i);
       UNROLL
       for (int i = 0; i < kIterationGaps; ++i) {
         const int down = i / Mma::kInstructions;
         schedule_fence();
-        Mma::issue(sums.blocks[down][iteration % kAcross], rows_[iteration / kAcross][down], columns_[iteration],
-                   i % Mma::kInstructions);
+        Mma::issue(sums.blocks[down][Order::across(iteration)], Order::operand(rows_[down], Order::step(iteration)),
+                   Order::operand(columns_, iteration), i % Mma::kInstructions);
         schedule_fence();
         beside(OwnGap{iteration * kIterationGaps + i});
       }
@@ -81,15 +83,15 @@ class OverlappedProduct {
   template <bool kRegisters, class Rows, class Columns>
   DEVICE void take(const Rows& rows, const Columns& columns, int iteration) {
     if (iteration >= kIterations) return;
-    const int step = iteration / kAcross, across = iteration % kAcross;
+    const int step = Order::step(iteration), across = Order::across(iteration);
     if (kInRegisters<Rows> == kRegisters && across == 0) {
       UNROLL
-      for (int down = 0; down < kDown; ++down) rows_[step][down] = rows.template get<Side::kRows>(down, step);
+      for (int down = 0; down < kDown; ++down) rows_[down][step] = rows.template get<Side::kRows>(down, step);
     }
     if (kInRegisters<Columns> == kRegisters) columns_[iteration] = columns.template get<Side::kColumns>(across, step);
   }
 
-  typename Mma::Operand rows_[kSteps][kDown], columns_[kIterations];
+  typename Mma::Operand rows_[kDown][kSteps], columns_[kIterations];
 };
 
 }  // namespace flash_ck

@@ -53,6 +53,14 @@ struct Mma : Layout<kBlockSize> {
 
   static constexpr int kInstructions = kRdna || (kCdna4 && sizeof(T) == 2) ? 1 : 2;
 
+  // A small block's instructions take the low halves of four reads, and then their high halves. So that a large block
+  // adds in that order too, it takes its steps in pairs: the passes may differ in their blocks, but not in their
+  // scores.
+  static constexpr int kStepsTogether = kInstructions == 2 && kBlockSize == 32 && sizeof(T) == 2 ? 2 : 1;
+  static DEVICE Operand halves(const Operand& first, const Operand& second, int half) {
+    return Operand{first[2 * half], first[2 * half + 1], second[2 * half], second[2 * half + 1]};
+  }
+
   static DEVICE void multiply(Block& sums, const Operand& rows, const Operand& columns) {
     UNROLL
     for (int i = 0; i < kInstructions; ++i) issue(sums, rows, columns, i);

@@ -41,6 +41,7 @@ struct Mma : Layout<kBlockSize> {
   static constexpr bool kReadsTransposed = sizeof(T) == 2;
   static constexpr bool kSkews = false;
   static constexpr bool kShortSums = sizeof(T) == 1;  // on sm_89 they keep 14 bits, and drop the rest
+  static constexpr int kStepsTogether = 1;
 
   static DEVICE void multiply(Block& sums, const Operand& rows, const Operand& columns) {
     mma_sync<T>(&sums[0], rows, columns[0], columns[1]);

@@ -119,20 +119,24 @@ Vector<float, kSums> matrix_product(Words<kWords> a, Words<kWords> b, Vector<flo
   sim::across_wave(own, [](Registers* const* lane, int lanes) {
     constexpr int kSize = kSums == 16 ? 32 : 16, kElements = kWords * 4 / sizeof(T);
     constexpr int kDepth = kRdna ? 16 : kElements * kWaveSize / kSize;
+    // Terms join the sum a group at a time, whatever the block's size. The groups of CDNA2 and CDNA3 are as
+    // microsoft/MMA-Sim found them; those of CDNA4 are a guess.
+    constexpr int kGroup = kRdna || sizeof(T) == 1 ? 16 : kCdna3 || kCdna4 ? 8 : 4;
     const sim::Decoder<T> decode;
-    float a[kSize * kDepth], b[kDepth * kSize], d[kSize * kSize] = {};
+    float a[kDepth / kGroup][kSize * kGroup], b[kDepth * kSize], d[kSize * kSize];
     for (int l = 0; l < lanes; ++l) {
       if (kRdna3 && l >= 16 && __builtin_memcmp(lane[l], lane[l - 16], 2 * sizeof(Words<kWords>)))
         sim::fail("the halves of a wave gave WMMA different operands");
       for (int e = 0; e < kElements; ++e) {
         const int depth = sim::operand_depth<kSize, kElements>(l, e);
-        a[l % kSize * kDepth + depth] = decode(&lane[l]->a, e);
+        a[depth / kGroup][l % kSize * kGroup + depth % kGroup] = decode(&lane[l]->a, e);
         b[depth * kSize + l % kSize] = decode(&lane[l]->b, e);
       }
+      for (int r = 0; r < kSums; ++r) d[sim::result_row<kSize>(l, r) * kSize + l % kSize] = lane[l]->d[r];
     }
-    sim::multiply(kSize, kSize, kDepth, a, b, d);
+    for (int g = 0; g < kDepth / kGroup; ++g) sim::multiply(kSize, kSize, kGroup, a[g], b + g * kGroup * kSize, d);
     for (int l = 0; l < lanes; ++l) {
-      for (int r = 0; r < kSums; ++r) lane[l]->d[r] += d[sim::result_row<kSize>(l, r) * kSize + l % kSize];
+      for (int r = 0; r < kSums; ++r) lane[l]->d[r] = d[sim::result_row<kSize>(l, r) * kSize + l % kSize];
     }
   });
   return own.d;
