@@ -18,6 +18,7 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 import flash_ck_vllm
+from benchmarks import serving
 from tests.clients import models
 from tests.support import backends, tolerance
 
@@ -112,6 +113,8 @@ def test_an_fp8_cache_whose_blocks_are_laid_out_by_head(backend, tmp_path, monke
     references = save(CONFIGS["llama"](), tmp_path)
     with engine(tmp_path, kv_cache_dtype="fp8") as llm:
         generate_and_compare(llm, references, prompts(3, 40), cache=Fp8Cache)
+        tokens, _ = serving.serve(llm, serving.Load(requests=2, longest_prompt=3, new_tokens=4))
+        assert 2 * (1 + 4) <= tokens <= 2 * (3 + 4)
     cache = backend.calls[-1].k
     assert cache.dtype == torch.float8_e4m3fn and cache.stride(2) > cache.stride(1)
 
