@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flash_ck
+from benchmarks.masks import MaskMod
 from benchmarks.workloads import Inputs, Workload
 
 Call = Callable[[], Tensor]
@@ -26,6 +27,7 @@ class Contender:
     ours: bool = False
     changes: Mapping[str, Any] = field(default_factory=dict)  # to the case's workload
     context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+    attends: bool = True  # or it only moves as many bytes
     heads_first: bool = False  # its output is (batch, heads, tokens, dim)
     traces: bool = False  # it traces Python on first use, which is not for threads to do at once
     slow_start: bool = False  # it compiles for many seconds a case, so --quick leaves it out
@@ -39,14 +41,14 @@ def _flash_call(dense: Any, varlen: Any, work: Workload, x: Inputs, **options: A
     features = {"dropout_p": work.dropout or None, "softcap": work.softcap or None, "bias": x.bias}
     features |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), x.descale)
     options = {name: value for name, value in (features | options).items() if value is not None}
-    if work.layout == "dense":
+    if work.layout != "varlen":
         return partial(dense, x.q, x.k, x.v, **options)
     lengths = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), x.cu_seqlens)
     return partial(varlen, x.q, x.k, x.v, **lengths, max_seqlen_q=work.queries, max_seqlen_k=work.keys, **options)
 
 
 def _train(work: Workload, x: Inputs, **options: Any) -> Call:
-    options.setdefault("alibi_slopes", x.slopes)
+    options = {"alibi_slopes": x.slopes, "attn_mask": x.mask, "mask_mod": x.mask_mod} | options
     return _flash_call(flash_ck.flash_attn_func, flash_ck.flash_attn_varlen_func, work, x, **options)
 
 
@@ -106,7 +108,7 @@ def _sdpa(work: Workload, x: Inputs) -> Call:
     return partial(
         torch.nn.functional.scaled_dot_product_attention,
         *_heads_first(x),
-        attn_mask=x.bias,
+        attn_mask=x.mask if x.bias is None else x.bias,
         dropout_p=work.dropout,
         is_causal=work.causal,
         enable_gqa=work.heads != work.kv_heads,
@@ -119,6 +121,23 @@ def _fa2_op(work: Workload, x: Inputs) -> Call:
     window = {"window_size_left": work.window, "window_size_right": 0} if work.window else {}
     arguments = (x.q, x.k, x.v, offsets, offsets, work.queries, work.keys, work.dropout, work.causal, False)
     return lambda: torch.ops.aten._flash_attention_forward(*arguments, **window)[0]
+
+
+def _fa3(work: Workload, x: Inputs) -> Call:
+    """vLLM's build, which has only a varlen forward pass."""
+    from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+    if x.q.requires_grad:
+        raise NotImplementedError("it has no backward pass")
+    q = x.q.flatten(0, -3)
+    if work.page_size:
+        k, v, keys = x.k, x.v, {"seqused_k": x.key_lengths, "block_table": x.block_table}
+    else:
+        offsets = torch.nn.functional.pad(x.key_lengths.cumsum(0, dtype=torch.int32), (1, 0))
+        k, v, keys = x.k.flatten(0, -3), x.v.flatten(0, -3), {"cu_seqlens_k": offsets}
+    band = {"causal": work.causal, "window_size": [work.window, 0] if work.window else None}
+    lengths = {"max_seqlen_q": work.queries, "cu_seqlens_q": x.cu_seqlens, "max_seqlen_k": work.keys}
+    return lambda: flash_attn_varlen_func(q, k, v, **lengths, **keys, **band, fa_version=3).view_as(x.dout)
 
 
 def _fa4(work: Workload, x: Inputs) -> Call:
@@ -154,15 +173,40 @@ def _compiled_flex() -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import flex_attention
 
     config.donated_buffer = False  # or a compiled backward pass could run only once
+    torch._dynamo.config.recompile_limit = 256  # or the later cases would run uncompiled
     return torch.compile(flex_attention, dynamic=False)
 
 
-def _flex(work: Workload, x: Inputs) -> Call:
+def _as_mask_mod(work: Workload, x: Inputs) -> MaskMod | None:
+    if x.mask is not None:
+        seen = x.mask.expand(-1, -1, work.queries, -1)
+        return lambda batch, head, query, key: seen[batch, 0, query, key]
+    if work.causal:
+        window = work.window or work.keys
+        return lambda batch, head, query, key: (key <= query) & (query - key <= window)
+    return x.mask_mod
+
+
+def _block_mask(work: Workload, x: Inputs) -> Any:
+    """It is built beforehand, and not timed."""
     from torch.nn.attention.flex_attention import create_block_mask
 
-    assert work.causal and work.alibi
-    mask = create_block_mask(lambda b, h, query, key: key <= query, None, None, work.queries, work.keys, x.q.device)
-    return partial(_compiled_flex(), *_heads_first(x), score_mod=_alibi_mod(x), block_mask=mask)
+    mask_mod, batch = _as_mask_mod(work, x), None if x.mask is None else work.batch
+    return mask_mod and create_block_mask(mask_mod, batch, None, work.queries, work.keys, x.q.device)
+
+
+def _flex(work: Workload, x: Inputs) -> Call:
+    score_mod = _alibi_mod(x) if work.alibi else None
+    if (bias := x.bias) is not None:
+        score_mod = lambda score, batch, head, query, key: score + bias[0, head, query, key]  # noqa: E731
+    options = {"score_mod": score_mod, "block_mask": _block_mask(work, x), "enable_gqa": work.heads != work.kv_heads}
+    return partial(_compiled_flex(), *_heads_first(x), **options)
+
+
+def _copy(work: Workload, x: Inputs) -> Call:
+    """A forward pass must move four tensors of q's size, and a backward pass eight."""
+    source = x.q.new_zeros(4 if x.q.requires_grad else 2, *x.q.shape)
+    return partial(torch.empty_like(source).copy_, source)
 
 
 def _sdpa_backend(backend: SDPBackend) -> Contender:
@@ -180,6 +224,13 @@ CONTENDERS = {
     "score_mod": Contender(
         lambda work, x: _train(work, x, alibi_slopes=None, score_mod=_alibi_mod(x)), ours=True, traces=True
     ),
+    "mask_mod": Contender(_ck, ours=True, traces=True),
+    "block_mask": Contender(
+        lambda work, x: _train(work, x, attn_mask=None, mask_mod=None, block_mask=_block_mask(work, x)),
+        ours=True,
+        traces=True,
+    ),
+    "unmasked": _ck_with(mask=None),
     "apart": Contender(_apart, ours=True),
     "paged": _ck_with(page_size=16),
     "ragged": _ck_with(ragged=True),
@@ -191,6 +242,8 @@ CONTENDERS = {
     "fa2_op": Contender(_fa2_op),
     "flash_attn": Contender(_flash_attn),  # on ROCm, CK's
     "aiter": Contender(_aiter, slow_start=True),
+    "fa3": Contender(_fa3, slow_start=True),
     "fa4": Contender(_fa4, slow_start=True),
     "flex": Contender(_flex, heads_first=True, slow_start=True),
+    "copy": Contender(_copy, attends=False),
 }

@@ -44,7 +44,10 @@ def _prepare(
         return contender.bind(work, x)
     trained = ["q", "k", "v", *(["bias"] if work.bias == "trained" else [])]
     leaves = {name: getattr(x, name).detach().requires_grad_() for name in trained}
-    out = contender.bind(work, replace(x, **leaves))()
+    call = contender.bind(work, replace(x, **leaves))
+    if not contender.attends:
+        return call
+    out = call()
     dout = x.dout.transpose(1, 2) if contender.heads_first else x.dout
     return functools.partial(torch.autograd.grad, out, list(leaves.values()), dout, retain_graph=True)
 
@@ -115,7 +118,8 @@ class Runner:
             if on_gpu:
                 peaks[name] = timing.peak_bytes(lambda: prepare(inputs[work][0])())
             timers[name] = timing.GraphTimer(calls) if on_gpu else timing.host_timer(calls, contender.context)
-            results[name] = result
+            if contender.attends:
+                results[name] = result
 
         for name, work in works.items():
             contender = CONTENDERS[name]

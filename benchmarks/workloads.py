@@ -8,6 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from benchmarks import masks
+
 # Successive calls read different caches that add up to this much, so that none is served from an L2 or a last-level
 # cache (50 MB on an H100, 256 MB on an MI300X).
 _ROTATED_CACHE_BYTES = 512 << 20
@@ -22,8 +24,8 @@ class Workload:
     kv_heads: int
     head_dim: int
     value_dim: int
-    # varlen: batch x queries tokens, in skewed lengths up to `queries`. decode: one query a sequence, on a cache.
-    # mixed: a prefill of `queries` tokens, then decodes.
+    # varlen: batch x queries tokens, in skewed lengths up to `queries`. decode: a few queries a sequence, on a cache.
+    # mixed: `prefills` requests of `queries` tokens, each after `cached` ones, and then decodes.
     layout: Literal["dense", "varlen", "decode", "mixed"] = "dense"
     causal: bool = False
     window: int | None = None
@@ -31,6 +33,12 @@ class Workload:
     softcap: float = 0.0
     alibi: bool = False
     bias: Literal["fixed", "trained"] | None = None  # of shape (1, heads, queries, keys)
+    mask: str | None = None  # of masks.PATTERNS
+    mask_as_tensor: bool = False  # of shape (batch, 1, queries, keys), and not as a function
+    # Lengths are drawn evenly from this up. Varlen then has `batch` sequences; dense hides its padding by a mask.
+    shortest: int | None = None
+    prefills: int = 1
+    cached: int = 0
     page_size: int | None = None
     ragged: bool = False
     fp8: bool = False  # the cache alone when decoding, else q, k and v
@@ -38,6 +46,9 @@ class Workload:
     def sequences(self) -> list[tuple[int, int]]:
         """Each sequence's queries and keys."""
         draw = random.Random(0)
+        if self.shortest:
+            lengths = [draw.randint(self.shortest, self.keys) for _ in range(self.batch)]
+            return [(length if self.layout == "varlen" else self.queries, length) for length in lengths]
         if self.layout == "varlen":
             shortest = 16
             lengths = [self.queries, shortest]
@@ -46,7 +57,8 @@ class Workload:
                 lengths.append(length if left - length >= shortest else min(left, self.queries))
             return [(length, length) for length in lengths]
         if self.layout == "mixed":
-            return [(self.queries, self.queries)] + [(1, self.keys)] * (self.batch - 1)
+            prefills = [(self.queries, self.cached + self.queries)] * self.prefills
+            return prefills + [(1, self.keys)] * (self.batch - self.prefills)
         shortest = self.keys // 8 if self.ragged else self.keys
         return [(self.queries, draw.randint(shortest, self.keys)) for _ in range(self.batch)]
 
@@ -54,12 +66,13 @@ class Workload:
         """Of the visible scores alone. By convention a backward pass is 2.5 forward passes."""
 
         def visible(queries: int, keys: int) -> int:
-            if not self.causal or queries == 1:
+            if not self.causal:
                 return queries * keys
-            band = keys if self.window is None else min(keys, self.window + 1)
-            return band * queries - band * (band - 1) // 2
+            band = keys if self.window is None else self.window + 1
+            return sum(min(band, keys - later) for later in range(queries))
 
-        scores = self.heads * sum(itertools.starmap(visible, self.sequences()))
+        density = masks.density(self.mask, self.keys) if self.mask else 1
+        scores = self.heads * density * sum(itertools.starmap(visible, self.sequences()))
         return 2 * scores * (self.head_dim + self.value_dim) * (2.5 if direction == "bwd" else 1)
 
     def cache_bytes(self) -> int:
@@ -72,14 +85,18 @@ class Workload:
 
     def tiny(self) -> "Workload":
         """The same features, at a size that a CPU runs at once."""
+        keys = min(self.keys, 48)
         return replace(
             self,
             batch=min(self.batch, 2),
-            queries=min(self.queries, 48),
-            keys=48,
+            queries=min(self.queries, keys - 16 * bool(self.cached)),
+            keys=keys,
             heads=self.heads // self.kv_heads * 2,
             kv_heads=2,
             window=self.window and 8,
+            shortest=self.shortest and 8,
+            prefills=min(self.prefills, 2),
+            cached=self.cached and 16,
         )
 
 
@@ -90,6 +107,8 @@ class Inputs:
     v: Tensor
     dout: Tensor
     bias: Tensor | None
+    mask: Tensor | None
+    mask_mod: masks.MaskMod | None
     slopes: Tensor | None
     descale: Tensor | None
     cu_seqlens: Tensor  # of the queries
@@ -119,12 +138,21 @@ def random_inputs(work: Workload, device: torch.device) -> Inputs:
     if work.page_size:
         k_shape = (work.batch * work.keys // work.page_size, work.page_size)
         block_table = torch.randperm(k_shape[0], generator=generator, device=device).int().view(work.batch, -1)
+    mask, mask_mod = None, masks.PATTERNS[work.mask](work.keys, device) if work.mask else None
+    if mask_mod and work.mask_as_tensor:
+        seen = masks.evaluate(mask_mod, torch.arange(work.queries, device=device), work.keys)
+        mask, mask_mod = seen.repeat(work.batch, 1, 1, 1), None
+    elif work.shortest and work.layout == "dense":
+        mask = torch.arange(work.keys, device=device) < integers(list(keys)).view(-1, 1, 1, 1)
+    bias_columns = -(-work.keys // 8) * 8  # PyTorch's memory-efficient kernel needs aligned rows
     return Inputs(
         q=normal(*q_shape, work.heads, work.head_dim, fp8=work.fp8 and work.layout != "decode"),
         k=normal(*k_shape, work.kv_heads, work.head_dim, fp8=work.fp8),
         v=normal(*k_shape, work.kv_heads, work.value_dim, fp8=work.fp8),
         dout=normal(*q_shape, work.heads, work.value_dim),
-        bias=normal(1, work.heads, work.queries, work.keys) if work.bias else None,
+        bias=normal(1, work.heads, work.queries, bias_columns)[..., : work.keys] if work.bias else None,
+        mask=mask,
+        mask_mod=mask_mod,
         slopes=torch.logspace(-8 / work.heads, -8, work.heads, base=2, device=device) if work.alibi else None,
         descale=torch.ones((), device=device) if work.fp8 else None,
         cu_seqlens=integers([0, *itertools.accumulate(queries)]),

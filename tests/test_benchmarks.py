@@ -17,6 +17,7 @@ from benchmarks.runner import Measurement, Row
 from benchmarks.suites import SUITES, Comparison
 from benchmarks.workloads import Workload
 from flash_ck.cli import timing
+from tests.support import layouts
 
 
 def run(tmp_path, suite, *arguments):
@@ -32,6 +33,8 @@ def run(tmp_path, suite, *arguments):
         ("bias", "bias"),
         ("bias", "mod"),
         ("features", ""),
+        ("models", "clip|cross|window$|packed|swin|bert|speculative-4|paged"),
+        ("masks", ""),
     ],
 )
 def test_every_suite_runs_and_agrees_with_its_peers(suite, cases, tmp_path):
@@ -68,9 +71,22 @@ def test_rocms_peers_are_called_as_they_need(tmp_path, monkeypatch):
     assert status == 0 and list(row["measured"]) == ["ck", "flash_attn"]
 
 
+def test_flash_attention_3_is_given_each_layout_as_varlen(tmp_path, monkeypatch):
+    def varlen(q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, *, causal, window_size, fa_version, **keys):
+        offsets = keys["cu_seqlens_k"] if "cu_seqlens_k" in keys else layouts.cumulative(keys.pop("seqused_k"))
+        options = {"causal": causal, "window_size": window_size or (-1, -1), "block_table": keys.get("block_table")}
+        return flash_ck.flash_attn_varlen_func(q, k, v, cu_seqlens_q, offsets, max_seqlen_q, max_seqlen_k, **options)
+
+    monkeypatch.setitem(sys.modules, "vllm.vllm_flash_attn", SimpleNamespace(flash_attn_varlen_func=varlen))
+    status, rows = run(tmp_path, "models", "-k", "sdxl|gpt-oss|sft|speculative-4|mixed", "-d", "fwd", "-c", "ck,fa3")
+    assert status == 0 and [list(row["measured"]) for row in rows] == [["ck", "fa3"]] * 5
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the selftest would pass")
 def test_without_a_suite_the_report_holds_the_selftest_and_every_suite(tmp_path):
-    status = main(["--tiny", "-k", "d64-1k-full|mixed|fixed|d96", "-c", "ck", "-o", str(tmp_path / "report.json")])
+    status = main(
+        ["--tiny", "-k", "d64-1k-full|mixed|fixed|d96|prefix", "-c", "ck,mask_mod", "-o", str(tmp_path / "report.json")]
+    )
     found = json.loads((tmp_path / "report.json").read_text())
     assert list(found["suites"]) == list(SUITES)
     assert (status, found["selftest"]["passed"]) == (1, False) and "no GPU" in found["selftest"]["output"][-1]
@@ -100,6 +116,15 @@ def test_flops_count_the_visible_scores(window):
     work = Workload(2, 20, 20, 4, 2, 64, 32, causal=True, window=window)
     assert work.flops("fwd") == 2 * 4 * band.sum() * 2 * (64 + 32)
     assert replace(work, causal=False, window=None).flops("bwd") == 2.5 * 2 * 4 * 400 * 2 * (64 + 32)
+
+
+def test_flops_count_cached_keys_padding_and_patterns():
+    def scores(batch, queries, keys, **more):
+        return Workload(batch, queries, keys, 1, 1, 1, 1, **more).flops("fwd") / 4
+
+    assert scores(3, 4, 20, layout="mixed", causal=True, prefills=2, cached=10) == 2 * (11 + 12 + 13 + 14) + 20
+    assert scores(1, 16, 16, mask="prefix") == 16 * 17 / 2 + 1  # the first query sees the second key too
+    assert 50 * 10 * 2 < scores(50, 10, 10, shortest=2) < 50 * 10 * 10
 
 
 def test_varlen_lengths_fill_the_batch():

@@ -1,38 +1,10 @@
-"""What is measured, and which ratios are reported."""
+"""The shapes of FlashAttention's papers: plain, with each feature, and from a cache."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
+from benchmarks.suites.parts import INSTALLED, Case, Comparison, Suite
 from benchmarks.workloads import Workload
-
-DIRECTIONS = ("fwd", "bwd")
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    workload: Workload
-    contenders: Sequence[str]
-    directions: Sequence[str] = DIRECTIONS
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """`subject` over the best of `baselines` that ran, in the cases whose names match. A speed is work per second."""
-
-    title: str
-    cases: str  # a regular expression
-    subject: str
-    baselines: Sequence[str]
-    metric: Literal["speed", "time", "memory"] = "speed"
-    worst: bool = False  # of the cases, rather than their geometric mean
-
-
-@dataclass(frozen=True)
-class Suite:
-    cases: Sequence[Case]
-    comparisons: Sequence[Comparison]
 
 
 def _training(dim: int, length: int, **features: Any) -> Workload:
@@ -47,15 +19,14 @@ def _decode(batch: int, keys: int, heads: int, kv_heads: int, dim: int) -> Case:
     return Case(f"decode-{batch}x{keys >> 10}k-d{dim}", work, contenders, ["fwd"])
 
 
-_INSTALLED = ("aiter", "flash_attn")  # peers that come apart from PyTorch, and run on AMD
-_BEST = ("cudnn", "fa4", "fa2", "fa2_op", *_INSTALLED)
+_BEST = ("cudnn", "fa4", "fa2", "fa2_op", *INSTALLED)
 
-_DENSE = Suite(
+DENSE = Suite(
     cases=[
         Case(
             f"d{dim}-{length >> 10}k-{'causal' if causal else 'full'}",
             _training(dim, length, causal=causal),
-            ["ck", "portable", "cudnn", "fa2", "fa4", *_INSTALLED],
+            ["ck", "portable", "cudnn", "fa2", "fa4", *INSTALLED],
         )
         for dim in (64, 128, 256)
         for causal in (False, True)
@@ -68,12 +39,12 @@ _DENSE = Suite(
         Comparison("worst shape", "", "ck", _BEST, worst=True),
         Comparison("all shapes", "", "portable", ["fa2"]),
         Comparison("all shapes", "", "ck", ["portable"]),
-        *(Comparison("all shapes", "", "ck", [peer]) for peer in ("fa2", *_INSTALLED)),
+        *(Comparison("all shapes", "", "ck", [peer]) for peer in ("fa2", *INSTALLED)),
         Comparison("worst shape", "", "ck", ["fa2"], metric="memory", worst=True),
     ],
 )
 
-_INFERENCE = Suite(
+INFERENCE = Suite(
     cases=[
         _decode(1, 131072, 32, 8, 128),
         _decode(1, 8192, 32, 8, 128),
@@ -102,7 +73,7 @@ _INFERENCE = Suite(
 
 _CAUSAL = _training(128, 4096, causal=True)
 
-_BIAS = Suite(
+BIAS = Suite(
     cases=[
         Case("bias-fixed", _training(128, 4096, bias="fixed"), ["ck", "cudnn", "efficient"]),
         Case("bias-trained", _training(128, 4096, bias="trained"), ["ck", "efficient"]),
@@ -115,20 +86,18 @@ _BIAS = Suite(
     ],
 )
 
-_FEATURES = Suite(
+FEATURES = Suite(
     cases=[
+        Case("gqa", _training(128, 8192, causal=True, heads=32, kv_heads=8), ["ck", "cudnn", "fa2", "fa4", *INSTALLED]),
         Case(
-            "gqa", _training(128, 8192, causal=True, heads=32, kv_heads=8), ["ck", "cudnn", "fa2", "fa4", *_INSTALLED]
+            "varlen", _training(128, 8192, causal=True, layout="varlen", batch=4), ["ck", "fa2_op", "fa4", *INSTALLED]
         ),
-        Case(
-            "varlen", _training(128, 8192, causal=True, layout="varlen", batch=4), ["ck", "fa2_op", "fa4", *_INSTALLED]
-        ),
-        Case("window", replace(_CAUSAL, window=1024), ["ck", "fa2_op", "fa4", *_INSTALLED]),
-        Case("dropout", replace(_CAUSAL, dropout=0.1), ["ck", "cudnn", "fa2", *_INSTALLED]),
+        Case("window", replace(_CAUSAL, window=1024), ["ck", "fa2_op", "fa4", *INSTALLED]),
+        Case("dropout", replace(_CAUSAL, dropout=0.1), ["ck", "cudnn", "fa2", *INSTALLED]),
         # ROCm's flash_attn would take a softcap and ignore it.
         Case("softcap", replace(_CAUSAL, softcap=30.0), ["ck", "fa4"]),
-        Case("alibi", replace(_CAUSAL, alibi=True), ["ck", "flex", *_INSTALLED]),
-        Case("d96", replace(_CAUSAL, head_dim=96, value_dim=96), ["ck", "cudnn", "fa2", "fa4", *_INSTALLED]),
+        Case("alibi", replace(_CAUSAL, alibi=True), ["ck", "flex", *INSTALLED]),
+        Case("d96", replace(_CAUSAL, head_dim=96, value_dim=96), ["ck", "cudnn", "fa2", "fa4", *INSTALLED]),
         Case("d192-128", replace(_CAUSAL, head_dim=192), ["ck", "cudnn", "fa4", "aiter"]),
         Case("deterministic", _CAUSAL, ["deterministic", "ck"], ["bwd"]),
         # As many tokens in both, so that equal peaks mean equal memory a token.
@@ -140,7 +109,7 @@ _FEATURES = Suite(
         Comparison("window 1024", "window", "ck", _BEST),
         Comparison("dropout 0.1", "dropout", "ck", _BEST),
         Comparison("softcap 30", "softcap", "ck", ["fa4"]),
-        Comparison("ALiBi", "alibi", "ck", ["flex", *_INSTALLED]),
+        Comparison("ALiBi", "alibi", "ck", ["flex", *INSTALLED]),
         Comparison("d96", "d96", "ck", _BEST),
         Comparison("d192, dv 128", "d192", "ck", _BEST),
         Comparison("all that FA2 has", "", "ck", ["fa2", "fa2_op"]),
@@ -149,5 +118,3 @@ _FEATURES = Suite(
         Comparison("160k against 16k", "flatness", "160k", ["ck"], metric="memory"),
     ],
 )
-
-SUITES = {"dense": _DENSE, "inference": _INFERENCE, "bias": _BIAS, "features": _FEATURES}

@@ -1,0 +1,10 @@
+"""What is measured, and which ratios are reported."""
+
+from benchmarks.suites.models import MODELS
+from benchmarks.suites.papers import BIAS, DENSE, FEATURES, INFERENCE
+from benchmarks.suites.parts import DIRECTIONS, Case, Comparison
+from benchmarks.suites.sparse import MASKS
+
+__all__ = ["DIRECTIONS", "SUITES", "Case", "Comparison"]
+
+SUITES = {"dense": DENSE, "inference": INFERENCE, "bias": BIAS, "features": FEATURES, "models": MODELS, "masks": MASKS}
