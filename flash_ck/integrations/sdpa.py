@@ -59,6 +59,14 @@ def _with_tokens_first(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tup
     return _with_heads(q, heads).transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
 
+def _with_a_head_and_a_column(x: Tensor) -> Tensor:
+    """Of zeros, where it has none."""
+    for axis in (1, 3):
+        if x.shape[axis] == 0:
+            x = x.sum(axis, keepdim=True)
+    return x
+
+
 def _on_nested(inputs: tuple[Tensor, ...], attn_mask: Tensor | None, enable_gqa: bool, **options: Any) -> Tensor:
     query, key, _ = inputs
     axis = _jagged.check(*inputs)
@@ -111,6 +119,12 @@ def scaled_dot_product_attention(
         if attn_mask.is_floating_point():
             bias, attn_mask = attn_mask, None
 
+    heads, value_dim = q.shape[1], v.shape[3]
+    if padded := (heads == 0 or q.shape[3] == 0 or value_dim == 0):
+        q, k, v = map(_with_a_head_and_a_column, (q, k, v))
     q, k, v = _with_tokens_first(q, k, v, enable_gqa)
     out = flash_attn_func(q, k, v, dropout_p, scale, is_causal, diagonal=diagonal, bias=bias, attn_mask=attn_mask)
-    return laid_out_like(query, out.transpose(1, 2).unflatten(0, batch)[(0,) * max(4 - axes, 0)])
+    if padded:
+        out = out[:, :, : None if heads else 0, :value_dim]
+    out = out.transpose(1, 2).unflatten(0, batch)[(0,) * max(4 - axes, 0)]
+    return out if padded else laid_out_like(query, out)

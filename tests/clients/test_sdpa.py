@@ -68,6 +68,14 @@ def test_the_layout_holds_in_a_compiled_training_step():
         torch.testing.assert_close(step(compiled, q), step(F.scaled_dot_product_attention, q))
 
 
+@pytest.mark.parametrize("empty", ["b", "h", "q", "k", "d", "v", "bhqkd"])
+def test_any_axis_may_be_empty(empty):
+    shapes = [[0 if axis in empty else 3 for axis in axes] for axes in ("bhqd", "bhkd", "bhkv")]
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    outs = [function(*inputs) for function in (sdpa.scaled_dot_product_attention, F.scaled_dot_product_attention)]
+    torch.testing.assert_close(*((out, *torch.autograd.grad(out.sum(), inputs)) for out in outs))
+
+
 def test_a_causal_bias():
     q, k = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 7, 8)
     expected = F.scaled_dot_product_attention(q, k, k, torch.ones(3, 7, dtype=torch.bool).tril(4))
