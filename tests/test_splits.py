@@ -33,6 +33,8 @@ def test_the_device_uses_fewer_splits_for_like_lengths(backend, attend, ragged):
     def splits(batch, ragged):
         return _C.choose_splits(launched[-1]._tiles, batch, keys, select(qkv[0]).device.units, ragged)
 
+    if backend.prefers_cdna:
+        pytest.skip("only the tiles for few queries look at the lengths")
     keys = 2100
     qkv, options = inputs(2)
     with backend.record() as launched:
