@@ -1,5 +1,6 @@
 """The simulator finds the faults that it is trusted to find, and the kernels have none of them."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -10,7 +11,8 @@ import pytest
 import torch
 
 from flash_ck.backends import kernels
-from flash_ck.rtc.toolchain import sources
+from flash_ck.rtc.toolchain import simulator, sources
+from flash_ck.rtc.toolchain.targets import find_target
 from tests.kernels.sample import spread
 from tests.support.verify import same_bits, verify
 from tests.toolchains import missing, require_program
@@ -142,3 +144,20 @@ def test_ragged_tiles_pass_the_sanitizers(target, mode):
 
 def test_the_sanitizers_see_the_kernels():
     assert "heap-buffer-overflow" in run_sanitized("gfx942", "overrun").stderr
+
+
+OPTIMIZED = """
+extern "C" __attribute__((visibility("default"))) int optimized() {
+#ifdef __OPTIMIZE__
+  return 1;
+#endif
+  return 0;
+}
+"""
+
+
+@pytest.mark.parametrize(("flags", "optimized"), [("", 1), ("-g -O0", 0)])
+def test_the_users_flags_override_ours(monkeypatch, flags, optimized):
+    simulator.runtime()  # later tests share it, so it is built without these flags
+    monkeypatch.setenv("FLASH_CK_SIM_FLAGS", flags)
+    assert ctypes.CDLL(simulator.build_kernel(OPTIMIZED, find_target("gfx942"))).optimized() == optimized

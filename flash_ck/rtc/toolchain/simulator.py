@@ -30,14 +30,14 @@ def _target_macros(target: Target) -> list[str]:
 
 @functools.cache
 def _compiler() -> tuple[list[str], str]:
-    """The command, with the user's extra flags, and its version."""
+    """The command and its version."""
     command = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(command[0]):
         raise CompilerNotFound(
             f"the simulator needs a C++20 compiler, and {command[0]} was not found: install g++ or set CXX"
         )
     version = subprocess.run([*command, "--version"], capture_output=True, text=True, check=False).stdout
-    return command + shlex.split(os.environ.get("FLASH_CK_SIM_FLAGS", "")), version
+    return command, version
 
 
 @functools.cache
@@ -47,7 +47,8 @@ def _own_sources() -> list[str]:
 
 def _build(arguments: Sequence[str], source: str = "") -> Path:
     command, version = _compiler()
-    flags = [*command, *_COMMON_FLAGS, *arguments]
+    # The user's flags come last, where they override ours.
+    flags = [*command, *_COMMON_FLAGS, *arguments, *shlex.split(os.environ.get("FLASH_CK_SIM_FLAGS", ""))]
 
     def build(output: Path) -> None:
         start = time.perf_counter()
