@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -79,6 +79,14 @@ class Tiles:
     def backward_workspaces(self, sizes: Sizes, /) -> list[int]: ...
 
 # Calls
+
+_Record = TypeVar("_Record")
+
+def with_native_constructor(named_tuple: type[_Record], /) -> type[_Record]:
+    """The same class, which now takes a fraction of the time to call."""
+
+def getenv(name: str, /) -> str | None:
+    """`os.environ` takes a microsecond to find that a variable is not set."""
 
 def load_bytes(rows: Tensor, /) -> int:
     """How much of a row one load can take: 16 at most, and 0 if the kernels cannot read it in place at all."""

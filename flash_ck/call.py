@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from flash_ck import checks
+from flash_ck import _C, checks
 from flash_ck.limits import MAX_HEAD_DIM, MAX_SPLITS
 
 DENSE = ("batch", "seqlen", "heads", "head_dim")
@@ -15,6 +15,7 @@ VARLEN = ("tokens", "heads", "head_dim")
 PAGED = ("pages", "page_size", "heads", "head_dim")
 
 
+@_C.with_native_constructor
 class Attention(NamedTuple):
     """One attention problem: dense, varlen, cached or paged.
 
@@ -69,6 +70,7 @@ SCALARS = slice(Attention._fields.index("scale"), Attention._fields.index("cu_se
 APPENDED: dict[str, Any] = {"with_remainder": False}
 
 
+@_C.with_native_constructor
 class Request(NamedTuple):
     """A public function's arguments, unchecked. One that a call keeps as it is has its name in `Attention`."""
 

@@ -21,6 +21,7 @@ FLOAT = (*HALF, torch.float32)
 FLOAT_OR_DOUBLE = (*FLOAT, torch.float64)
 INDEX = (torch.int32, torch.int64)
 MASK = (torch.bool, torch.int8, torch.uint8, *INDEX)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # any other subclass may watch or change what is done to it
 
 Window = Sequence[int | None] | Tensor | None
 Descale = Tensor | float | None

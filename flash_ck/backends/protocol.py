@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from flash_ck import _C
 from flash_ck.call import Attention
 
 
@@ -12,6 +13,7 @@ def split_lse(q: Tensor, lse: Tensor) -> tuple[Tensor, Tensor | None]:
     return (lse[0], lse[1]) if lse.dim() == q.dim() else (lse, None)
 
 
+@_C.with_native_constructor
 class Gradients(NamedTuple):
     """What the backward pass reads beside the problem, and the buffers that it fills."""
 
@@ -27,6 +29,7 @@ class Gradients(NamedTuple):
     deterministic: bool
 
 
+@_C.with_native_constructor
 class Append(NamedTuple):
     """New keys and values on their way into a cache, and the queries that are rotated with them."""
 

@@ -13,7 +13,7 @@ from flash_ck.ops.seed import draw_rng_state
 
 Check = Callable[[Request, torch.dtype | None], Attention]
 
-_VERDICTS = _C.Verdicts(Request, Attention, library.PLAIN_TENSORS)
+_VERDICTS = _C.Verdicts(Request, Attention, checks.PLAIN_TENSORS)
 
 
 def traced(score_mod: checks.Mod, mask_mod: checks.Mod, q: Any) -> tuple[str, Sequence[Tensor]]:

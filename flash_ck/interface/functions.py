@@ -80,10 +80,10 @@ def flash_attn_func(
         mask_mod = with_blocks(block_mask, mask_mod, q, k)
     mods, captured = traced(score_mod, mask_mod, q)
     request = Request(
-        "dense", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
-        diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
+        "dense", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, diagonal, num_splits,
+        seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, num_splits=num_splits,
+        mods=mods, captured=captured,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse)
 

@@ -1,10 +1,9 @@
 """The checks that a tracer must not see: limits on sizes, which would become guards, and values in index tensors."""
 
-import os
-
 import torch
 from torch import Tensor
 
+from flash_ck import _C
 from flash_ck.call import Attention, key_slots
 from flash_ck.limits import MAX_SEQUENCE_HEADS, MAX_TOKENS
 from flash_ck.mods.program import check_captured
@@ -25,7 +24,7 @@ def check_values(call: Attention, sized_by_max_seqlen: bool = False, rotary_posi
     cu_seqlens_q, table = call.cu_seqlens_q, call.block_table
     if cu_seqlens_q is table is call.seqused_q is call.seqused_k is call.leftpad_k is call.cache_batch_idx is None:
         return
-    if call.q.is_cuda and (os.environ.get("FLASH_CK_CHECK") != "1" or torch.cuda.is_current_stream_capturing()):
+    if call.q.is_cuda and (_C.getenv("FLASH_CK_CHECK") != "1" or torch.cuda.is_current_stream_capturing()):
         return
     _check_queries(call)
     ends = _check_keys(call, _batch(call), key_slots(call))

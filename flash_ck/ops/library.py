@@ -5,10 +5,18 @@ from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _is_torch_function_mode_enabled,
+    _len_torch_dispatch_stack,
+)
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from flash_ck.call import APPENDED, SCALARS, Attention
+from flash_ck.checks import PLAIN_TENSORS
 from flash_ck.ops import bounds, derivatives, views
 
 _SCHEMA_TYPES = {
@@ -23,8 +31,8 @@ _SCHEMA_TYPES = {
 _CALL_SCHEMA = {name: _SCHEMA_TYPES[hint] for name, hint in get_type_hints(Attention).items()}
 
 OPTIONAL_TENSORS = slice(SCALARS.stop, len(_CALL_SCHEMA) - 1)
+_NAMED_TENSORS = SCALARS.start + OPTIONAL_TENSORS.stop - OPTIONAL_TENSORS.start
 
-PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _PLAIN_TYPES = frozenset((*PLAIN_TENSORS, type(None)))
 
 
@@ -84,9 +92,10 @@ def tensors_of(call: Attention) -> tuple[Any, ...]:
 
 def call_from(tensors: Sequence[Any], scalars: Sequence[Any]) -> Attention:
     """The inverse of `tensors_of` and `call[SCALARS]`."""
-    captured = OPTIONAL_TENSORS.stop - len(scalars)
-    fields = (*tensors[: SCALARS.start], *scalars, *tensors[SCALARS.start : captured], list(tensors[captured:]))
-    return Attention._make(fields)
+    fields = list(tensors[:_NAMED_TENSORS])
+    fields[SCALARS.start : SCALARS.start] = scalars
+    fields.append(list(tensors[_NAMED_TENSORS:]))
+    return Attention(*fields)
 
 
 def prepare_to_write(*written: Tensor | None) -> None:
@@ -101,16 +110,16 @@ def prepare_to_write(*written: Tensor | None) -> None:
 
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_watched() -> bool:
     """Whether anything traces or watches every call."""
     return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._get_tracing_state()
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _get_tracing_state()
         or is_transformed()
     )
 

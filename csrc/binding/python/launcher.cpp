@@ -209,10 +209,10 @@ int Launcher::head_splits(py::handle call) const {
 template <class Make>
 std::shared_ptr<Launcher::Choice> Launcher::choice(const Key& key, Make make) {
   if (std::exchange(generation_, generation) != generation) choices_.clear();
-  if (const auto found = choices_.find(key.bytes()); found != choices_.end()) return found->second;
+  if (const auto found = choices_.find(key); found != choices_.end()) return found->second;
   const int made_in = generation;
   auto made = std::make_shared<Choice>(make());  // other threads may run meanwhile
-  return made_in == generation ? choices_.try_emplace(key.bytes(), made).first->second : made;
+  return made_in == generation ? choices_.try_emplace(key, made).first->second : made;
 }
 
 template <class... Arguments>
@@ -232,6 +232,7 @@ void Launcher::relocate(py::handle object, Tensor& tensor) const {
 
 template <class Kind>
 void Launcher::relocate(Record<Kind>& record) const {
+  if (address_of_.is_none()) return;
   for (int i = 0; i < record.size(); ++i) relocate(record.at(i), record.tensor_at(i));
 }
 

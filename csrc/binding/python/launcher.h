@@ -1,8 +1,6 @@
 // Runs calls on one device. Python says what serves each kind of call, once; the rest is worked out here at every call.
 #pragma once
 
-#include <unordered_map>
-
 #include "binding/plan/planners.h"
 #include "binding/python/record.h"
 
@@ -46,7 +44,7 @@ class Launcher {
   Gpu gpu_;
   py::object catalogue_, stream_, allocate_, address_of_;
   py::list records_;
-  std::unordered_map<std::string, std::shared_ptr<Choice>> choices_;
+  Table<std::shared_ptr<Choice>> choices_;
   int generation_ = 0;
 };
 

@@ -1,7 +1,10 @@
 // flash_ck._C, which flash_ck/_C.pyi documents.
 #include <pybind11/stl.h>
 
+#include <cstdlib>
+
 #include "binding/driver/driver.h"
+#include "binding/python/constructor.h"
 #include "binding/python/launcher.h"
 #include "binding/python/layout.h"
 #include "binding/python/verdicts.h"
@@ -69,6 +72,8 @@ void bind_arithmetic(py::module_& module) {
 }
 
 void bind_calls(py::module_& module) {
+  module.def("with_native_constructor", &with_native_constructor);
+  module.def("getenv", [](const char* name) -> const char* { return std::getenv(name); });
   module.def("load_bytes", [](py::handle rows) { return load_bytes(read_tensor(rows)); });
   module.def("is_column_major", [](py::handle values) { return is_column_major(read_tensor(values)); });
 

@@ -1,8 +1,10 @@
 // A NamedTuple whose fields are read by name at the price of an index, and the keys of tables that are made from one.
 #pragma once
 
+#include <cstring>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 
 #include "binding/python/tensors.h"
 
@@ -25,23 +27,37 @@ inline int find_field(py::handle record, std::string_view name) {
 
 class Key {
  public:
-  Key() { bytes_.reserve(512); }
-
   template <class... Numbers>
   Key& add(Numbers... numbers) {
-    (bytes_.append(reinterpret_cast<const char*>(&numbers), sizeof numbers), ...);
+    char* next = extend((sizeof numbers + ...));
+    ((std::memcpy(next, &numbers, sizeof numbers), next += sizeof numbers), ...);
     return *this;
   }
   Key& add_text(std::string_view text) {
-    add(int(text.size())).bytes_ += text;
+    text.copy(add(int(text.size())).extend(text.size()), text.size());
     return *this;
   }
 
-  const std::string& bytes() const { return bytes_; }
+  bool operator==(const Key& other) const { return bytes() == other.bytes(); }
+  struct Hash {
+    std::size_t operator()(const Key& key) const { return std::hash<std::string_view>()(key.bytes()); }
+  };
 
  private:
-  std::string bytes_;
+  std::string_view bytes() const { return {room_.data(), size_}; }
+
+  // A key is some sixty small pieces, and a string would make a call for each.
+  char* extend(std::size_t bytes) {
+    if ((size_ += bytes) > room_.size()) room_.resize(size_ + 512);
+    return room_.data() + size_ - bytes;
+  }
+
+  std::string room_;
+  std::size_t size_ = 0;
 };
+
+template <class Value>
+using Table = std::unordered_map<Key, Value, Key::Hash>;
 
 // All records of one `Kind` have the same fields. Each of their tensors is read once.
 template <class Kind>

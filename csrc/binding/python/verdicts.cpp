@@ -122,7 +122,7 @@ std::optional<Key> Verdicts::key_of(py::handle request, py::handle context) cons
 
 py::object Verdicts::recall(py::handle request, py::handle context) const {
   const std::optional<Key> key = key_of(request, context);
-  const auto found = key ? calls_.find(key->bytes()) : calls_.end();
+  const auto found = key ? calls_.find(*key) : calls_.end();
   if (found == calls_.end()) return py::none();
   const py::tuple fields = found->second;
   auto* type = reinterpret_cast<PyTypeObject*>(call_type_.ptr());
@@ -152,7 +152,7 @@ void Verdicts::remember(py::handle request, py::handle context, py::handle call)
   for (int i = 0; i < PyTuple_GET_SIZE(request.ptr()); ++i) passed_on -= is_passed_on(request, i);
   if (passed_on != 0) return;  // a tensor stood for a number
   if (calls_.size() >= kMaxVerdicts) calls_.clear();
-  calls_.insert_or_assign(key->bytes(), fields);
+  calls_.insert_or_assign(*key, fields);
 }
 
 }  // namespace flash_ck::binding

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <optional>
-#include <unordered_map>
 #include <vector>
 
 #include "binding/python/record.h"
@@ -33,7 +32,7 @@ class Verdicts {
   std::vector<int> sources_;  // for each field of a call, the request's of the same name, or -1
   int q_, k_, v_, cu_seqlens_q_, block_table_, max_seqlen_q_, max_seqlen_k_, captured_;
   // Each call's fields, with Ellipsis for those that are the request's own.
-  std::unordered_map<std::string, py::tuple> calls_;
+  Table<py::tuple> calls_;
 };
 
 }  // namespace flash_ck::binding
