@@ -42,11 +42,12 @@ def attend_eagerly(
         if with_lse:
             return attention.run_forward(call, deterministic, with_random_bytes)
         return attention.run_for_out(call), None, None
-    inputs = (q, k, v) if packed is None else (q if packed.shape[-3] == 2 else None, packed, None)
-    if not with_lse:
-        return _apply_eager_for_out(call, deterministic, False, *inputs, bias, sink), None, None
-    out, lse, random_bytes = _apply_eager(call, deterministic, with_random_bytes, *inputs, bias, sink)
-    return out, lse[0], random_bytes
+    shape = None if packed is None else packed.shape
+    inputs: tuple[Tensor | None, ...] = (q, k, v) if shape is None else (q if shape[-3] == 2 else None, packed, None)
+    if bias is not None or sink is not None:
+        inputs += (bias, sink)
+    results = _apply_eager((call, deterministic, with_random_bytes, with_lse, shape), *inputs)
+    return (results[0], results[1][0], results[2]) if with_lse else (results, None, None)
 
 
 def _will_have_gradients(call: Attention) -> bool:
@@ -72,11 +73,12 @@ def _gradients(
             lse = attention.forward(call, False, False, True)[1]
     elif dlse is not None:
         dlse = dlse[0]
-    arguments = (out, lse, torch.zeros_like(out) if dout is None else dout, dlse, ctx.deterministic, with_dbias)
+    given = torch.zeros_like(out) if dout is None else dout
 
-    shape, packed = ctx.packed_shape, None
+    deterministic, shape, packed = ctx.deterministic, ctx.packed_shape, None
     # Grad mode is on under create_graph, and then the op is what refuses a second derivative.
     if torch.is_grad_enabled() or library.is_observed(call, (dout, dlse)):
+        arguments = (out, lse, given, dlse, deterministic, with_dbias)
         if library.is_transformed():
             dq, dk, dv, dbias, delta = _TransformedBackward.apply(ctx.scalars, *arguments, *tensors)
         else:
@@ -88,7 +90,9 @@ def _gradients(
         if shape is not None:
             packed = out.new_empty(shape)
             into = packed.unbind(-3) if shape[-3] == 3 else (out.new_empty(call.q.shape), *packed.unbind(-3))
-        dq, dk, dv, dbias, delta = attention.run_backward(call, *arguments, into, with_delta=with_dsink)
+        dq, dk, dv, dbias, delta = attention.run_backward(
+            call, out, lse, given, dlse, deterministic, with_dbias, into, with_dsink
+        )
 
     if shape is not None:
         dq, dk, dv = dq if shape[-3] == 2 else None, packed, None
@@ -101,7 +105,7 @@ def _gradients(
 
 
 def _refuse_forward_only(call: Attention) -> None:
-    if call.k.dtype.itemsize == 1:
+    if call.k.itemsize == 1:
         raise ValueError(f"attention has no backward pass for k and v in {call.k.dtype}")
     if call.alibi_slopes is not None and abs(call.diagonal or 0) > 2**23:  # the passes would round distances apart
         raise ValueError("attention has no backward pass with alibi_slopes and a diagonal beyond 2**23")
@@ -134,35 +138,26 @@ def _sink_gradient(sink: Tensor, lse: Tensor, remainder: Tensor, delta: Tensor) 
 
 
 class _Eager(Function):
-    """Takes `(call, deterministic, with_random_bytes)`, then `_DIFFERENTIABLE` again, where autograd can see them."""
+    """Takes its settings as one tuple, then `_DIFFERENTIABLE` again, where autograd can see them.
+
+    Autograd spends microseconds on each input and result, so those that are not wanted are left off the end.
+    """
 
     @staticmethod
-    def forward(ctx: Any, call: Attention, deterministic: bool, with_random_bytes: bool, *inputs: Any) -> Any:
+    def forward(ctx: Any, settings: tuple[Attention, bool, bool, bool, torch.Size | None], *inputs: Any) -> Any:
+        call, deterministic, with_random_bytes, with_lse, packed_shape = settings
         results = attention.run_forward(call, deterministic, with_random_bytes, True)
-        packed = inputs[1].shape if inputs[2] is None else None
-        _save(ctx, call[SCALARS], library.tensors_of(call), deterministic, results, packed)
-        return results
+        _save(ctx, call[SCALARS], library.tensors_of(call), deterministic, results, packed_shape)
+        return results if with_lse else results[0]
 
     @staticmethod
-    def backward(ctx: Any, *received: Any) -> Any:
-        return None, None, None, *_gradients(ctx, received[0], received[1], *ctx.needs_input_grad[-2:])
-
-
-class _EagerForOut(Function):
-    """Autograd spends microseconds on each result."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        return _Eager.forward(ctx, *arguments)[0]
-
-    @staticmethod
-    def backward(ctx: Any, *received: Any) -> Any:
-        return _Eager.backward(ctx, received[0], None)
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None, _: None = None) -> Any:  # type: ignore[override]
+        with_dbias, with_dsink = ctx.needs_input_grad[4:] or (False, False)
+        return None, *_gradients(ctx, dout, dlse, with_dbias, with_dsink)  # autograd drops a surplus of None
 
 
 # Function.apply spends more on looking for torch.func, which `dispatch.checked` has already ruled out.
 _apply_eager = super(Function, _Eager).apply  # type: ignore[misc]
-_apply_eager_for_out = super(Function, _EagerForOut).apply  # type: ignore[misc]
 
 
 class _Transformed(Transformable):

@@ -16,7 +16,7 @@ Buffers = tuple[Tensor, Tensor, Tensor]
 
 
 def _allocate_lse(q: Tensor, *leading: int) -> Tensor:
-    return q.new_empty((*leading, *lse_shape(q)), dtype=lse_dtype(q))
+    return q.new_empty(*leading, *lse_shape(q), dtype=lse_dtype(q))  # a tuple of sizes is slower to parse
 
 
 def _allocate_like(x: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ append_forward = Op(
 def _allocate_backward(
     call: Attention, with_dbias: bool, into: Buffers | None = None, with_delta: bool = True
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Any]:
-    dq, dk, dv = into or map(_allocate_like, (call.q, call.k, call.v))
+    dq, dk, dv = into or (_allocate_like(call.q), _allocate_like(call.k), _allocate_like(call.v))
     dbias = _allocate_like(call.bias) if with_dbias and call.bias is not None else None
     return dq, dk, dv, dbias, _allocate_lse(call.q) if with_delta else None
 
@@ -162,10 +162,10 @@ def run_backward(
 
     `lse` may be stacked on its remainder.
     """
-    results = _allocate_backward(call, with_dbias, into, with_delta)
+    dq, dk, dv, dbias, delta = _allocate_backward(call, with_dbias, into, with_delta)
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    backends.select(call.q).backward(call, Gradients(out, lse, dout, dlse, *results, deterministic))
-    return results
+    backends.select(call.q).backward(call, Gradients(out, lse, dout, dlse, dq, dk, dv, dbias, delta, deterministic))
+    return dq, dk, dv, dbias, delta
 
 
 backward = Op(
