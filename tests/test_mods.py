@@ -1,6 +1,7 @@
 """score_mod and mask_mod. Each function is a kernel of its own, so few run on every backend, and they are crowded."""
 
 import functools
+import itertools
 import math
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import and_masks, or_masks
 
 import flash_ck
-from flash_ck.mods import device_source
+from flash_ck.mods import device_source, eager
 from flash_ck.mods.eager import EagerRecorder
 from flash_ck.mods.recorder import Recorder
 from flash_ck.mods.trace import trace
@@ -190,7 +191,50 @@ def test_a_step_that_is_looked_up_is_the_one_that_would_be_written(monkeypatch):
 
     first, again = traces(), traces()
     monkeypatch.setattr(EagerRecorder, "__torch_function__", Recorder.__torch_function__)
+    monkeypatch.setattr(eager, "_PROGRAMS", {})
     assert first == again == traces()
+
+
+def test_a_function_that_reads_only_names_is_not_run_again(monkeypatch):
+    def mask_mod(documents, width):
+        def near(i, j, width=width):
+            return abs(i - j) <= width + OFFSET
+
+        return lambda b, h, i, j: (documents[b, i] == documents[b, j]) & near(i, j)
+
+    text, _ = trace(None, mask_mod(torch.ones(2, 9), 3), CPU)
+    monkeypatch.delattr(eager, "EagerRecorder")
+    again, (captured,) = trace(None, mask_mod(documents := torch.ones(5, 40), 3), CPU)
+    assert again == text and captured is documents
+
+
+def test_a_program_that_is_remembered_is_the_one_that_would_be_recorded(monkeypatch):
+    def mods(x, y):
+        def helper(i):
+            return i * y
+
+        helper.factor = y
+        yield lambda s, b, h, i, j: s * x + helper(j) + OFFSET
+        yield lambda s, b, h, i, j: s * x + helper.factor
+        yield lambda s, b, h, i, j, x=x, y=y: x[i] - y[j]
+        yield lambda s, b, h, i, j, *, y=y: s * y
+        yield lambda s, b, h, i, j: x[i] if y else x[j]
+        yield lambda s, b, h, i, j: (x + 1)[i]
+        yield lambda s, b, h, i, j: x
+
+    def outcome(record, *arguments):
+        try:
+            text, captured = record(*arguments)
+        except (ValueError, TypeError, RuntimeError) as error:
+            return str(error)
+        return text, [x.tolist() for x in captured]
+
+    values = [1, 1.0, True, 0.0, -0.0, torch.ones(1), torch.zeros(1), torch.rand(3), torch.rand(3), torch.ones(0)]
+    values += [torch.ones(3).int(), torch.ones(3, 2), torch.ones(3, requires_grad=True), torch.ones(3, device="meta")]
+    for offset, x, y in itertools.product((1, 2), values, values):
+        monkeypatch.setitem(globals(), "OFFSET", offset)
+        for mod in mods(x, y):
+            assert outcome(trace, mod, None, CPU) == outcome(EagerRecorder(CPU).record, mod, None)
 
 
 def test_another_tracer_never_sees_the_stand_ins():

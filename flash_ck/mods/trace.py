@@ -1,6 +1,6 @@
 """Runs a user's functions on stand-in tensors, to learn their program.
 
-This happens at every eager call, for a few microseconds an operation, so nothing that a function reads can go stale.
+An eager call does so unless it can tell that nothing which they read has changed, so no program goes stale.
 torch.compile inlines the same code and guards what the function reads: its graph holds just the finished text.
 
 `make_fx` cannot do this job. It takes hundreds of times as long, and torch.compile cannot inline it.
@@ -13,14 +13,8 @@ import torch
 from torch import Tensor
 from torch._dynamo.comptime import comptime
 
-from flash_ck.mods import dynamo
-from flash_ck.mods.eager import EagerRecorder
+from flash_ck.mods import dynamo, eager
 from flash_ck.mods.recorder import ModTooLong, Recorder
-
-
-@dynamo.never_compiled
-def _record_eagerly(score_mod: Any, mask_mod: Any, device: torch.device) -> tuple[str, list[Tensor]]:
-    return EagerRecorder(device).record(score_mod, mask_mod)
 
 
 def _rehearse(context: Any) -> None:
@@ -28,7 +22,7 @@ def _rehearse(context: Any) -> None:
     for name in ("score_mod", "mask_mod"):
         try:
             function, device = (context.get_local(local).as_python_constant() for local in (name, "device"))
-            _record_eagerly(**{"score_mod": None, "mask_mod": None, name: function}, device=device)
+            eager.record(**{"score_mod": None, "mask_mod": None, name: function}, device=device)
         except ModTooLong:
             raise
         except Exception:
@@ -41,7 +35,7 @@ def trace(
     """`Attention.mods` and `Attention.captured`."""
     # All of a recording is compiled, or none of it: a compiled piece would be reused for look-alike stand-ins.
     if not torch.compiler.is_dynamo_compiling():
-        return _record_eagerly(score_mod, mask_mod, device)
+        return eager.record(score_mod, mask_mod, device)
     comptime(_rehearse)
     with dynamo.unbroken():
         return Recorder(device).record(score_mod, mask_mod)
