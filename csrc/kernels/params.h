@@ -50,6 +50,24 @@ struct Captured {
   int sizes[kMaxAxes];
 };
 
+// The least and the greatest value that a part of a mask function takes in a tile.
+struct Extremes {
+  i64 least, most;
+};
+
+// The tiles that a mask shows, for kernels that walk by lists: see attention/walk.h and pipelines/lister.h.
+struct TileLists {
+  int* entries;
+  void* bits;  // of the tiles that are partly hidden
+  int* turns;  // a deterministic backward pass's, by row and column
+  Extremes* extremes;
+  int capacity;       // the columns that a row has room for; 0 when there are no lists
+  int slots;          // the tiles whose bits a row has room for
+  int batch, planes;  // the batch entries, and the heads or packs of heads, that differ; or 1
+  int rows;
+  int stage, parts;  // the lister's: what this launch does, and how many blocks classify a row
+};
+
 struct AttentionParams {
   View q, k, v, out, lse;  // the forward pass may do without the last
   float* lse_remainder;  // optional, and laid out like `lse`: what that lost in rounding, as -1e9 + log(n) loses log(n)
@@ -90,6 +108,7 @@ struct AttentionParams {
   int* turns;  // a deterministic pass's semaphores, which say whose turn it is to add to dq
 
   Captured captured[Captured::kMaxTensors];
+  TileLists lists;
 };
 
 // A descriptor for TMA, as the driver encodes it.

@@ -23,6 +23,12 @@ constexpr int dq_columns(int head_dim) { return (head_dim + 31) / 32 * 32; }
 constexpr int kSemaphores = 8;  // dq's semaphores for each tile of queries: one for each wave of a block
 constexpr i64 first_semaphore(i64 tile) { return (1 + tile) * kSemaphores; }  // the tickets' counter comes first
 
+// A mask's lists. An entry holds a tile's number, and below that the place of its bits.
+constexpr int kSlotBits = 11, kMaxBitSlots = (1 << kSlotBits) - 2, kMaxListCapacity = 1 << (31 - kSlotBits);
+constexpr i64 list_words(int capacity) { return 2 + capacity; }
+constexpr int mask_bytes(int lane_scores) { return lane_scores > 32 ? 8 : 4; }  // of each lane's bits for a tile
+enum ListerStage { kFindExtremes, kClassify, kCountTurns, kCompact };
+
 // The small kernels.
 constexpr int kHelperThreads = 256;
 constexpr int kCombineColumns = 4, kCombineSplits = 8;  // that one thread takes

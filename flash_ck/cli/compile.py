@@ -18,7 +18,7 @@ from flash_ck.rtc.pipelines.features import FP8
 from flash_ck.rtc.toolchain import cache
 
 _OWN_FLAGS = ("op", "dtype", "head_dim", "packed_heads", "split_heads", "seqlen_q", "seqlen_k")
-_FEATURES = {field.name: field.default for field in fields(Problem) if field.name not in _OWN_FLAGS}
+_FEATURES = {field.name: field.default for field in fields(Problem) if field.repr and field.name not in _OWN_FLAGS}
 
 
 def _features(text: str) -> dict[str, Any]:

@@ -8,8 +8,8 @@ import torch
 from flash_ck.mods import program
 from flash_ck.mods.expression import Kind, Node, in_order
 
-_TYPES = {Kind.BOOL: "bool", Kind.INT32: "int", Kind.INT64: "i64", Kind.FLOAT: "float"}
-_STORED_TYPES = {
+TYPES = {Kind.BOOL: "bool", Kind.INT32: "int", Kind.INT64: "i64", Kind.FLOAT: "float"}
+STORED_TYPES = {
     torch.bool: "u8",
     torch.uint8: "u8",
     torch.int8: "signed char",
@@ -42,7 +42,7 @@ _MAX_INLINED_SIZE = 512
 _SIZES = {"load": 6, "erf": 12, **dict.fromkeys(("floor_divide", "truncate_divide", "fmod", "power", "sin", "cos"), 24)}
 
 
-def _literal(value: float, kind: Kind) -> str:
+def literal(value: float, kind: Kind) -> str:
     if kind == Kind.FLOAT:
         value = torch.tensor(value, dtype=torch.float64, device="cpu").float().item()
         if math.isnan(value):
@@ -51,24 +51,24 @@ def _literal(value: float, kind: Kind) -> str:
     if kind == Kind.BOOL:
         return str(value).lower()
     # The most negative integer is not a literal.
-    return str(value) if abs(value) < 2**31 and kind == Kind.INT32 else f"{_TYPES[kind]}({value % 2**64}ull)"
+    return str(value) if abs(value) < 2**31 and kind == Kind.INT32 else f"{TYPES[kind]}({value % 2**64}ull)"
 
 
-def _expression(node: Node, operands: list[str], may_be_inexact: bool) -> str:
+def expression(node: Node, operands: list[str], may_be_inexact: bool = False) -> str:
     if node.primitive == "load":
         slot, dtype = node.detail
         # A plain argument is never negative where it counts, so it needs no wrapping.
         plain = [x.primitive == "argument" for x in node.operands]
         indices = [f"u32({name})" if is_plain else name for name, is_plain in zip(operands, plain, strict=True)]
-        return f"mod::load<{_STORED_TYPES[dtype]}>({', '.join([f'captured[{slot}]', *indices])})"
+        return f"mod::load<{STORED_TYPES[dtype]}>({', '.join([f'captured[{slot}]', *indices])})"
     if node.primitive == "cast":
-        return f"mod::cast<{_TYPES[node.kind]}>({operands[0]})"
+        return f"mod::cast<{TYPES[node.kind]}>({operands[0]})"
     if node.primitive == "narrow":
-        return f"mod::rounded_to<{_STORED_TYPES[node.detail]}>({operands[0]})"
+        return f"mod::rounded_to<{STORED_TYPES[node.detail]}>({operands[0]})"
     if node.primitive == "divide" and may_be_inexact:
         dividend, divisor = operands
         if (constant := node.operands[1]).primitive == "constant" and 2**-126 <= abs(constant.detail) <= 2**126:
-            return f"{dividend} * {_literal(1 / constant.detail, Kind.FLOAT)}"
+            return f"{dividend} * {literal(1 / constant.detail, Kind.FLOAT)}"
         return f"{dividend} * mod::reciprocal({divisor})"
     if node.primitive in _FORMS:
         return _FORMS[node.primitive].format(*operands)
@@ -84,18 +84,18 @@ def _inexact(nodes: list[Node]) -> set[Node]:
     return following_score.difference(in_order(node for node in nodes if node.primitive in ("floor", "cast", "fmod")))
 
 
-def _function(declaration: str, results: list[Node], returned: str) -> list[str]:
+def function(declaration: str, results: list[Node], returned: str) -> list[str]:
     nodes = in_order(results)
     inexact = _inexact(nodes)
     names: dict[Node, str] = {}
     body: list[str] = []
     for node in nodes:
         if node.primitive in ("argument", "constant"):
-            names[node] = node.detail if node.primitive == "argument" else _literal(node.detail, node.kind)
+            names[node] = node.detail if node.primitive == "argument" else literal(node.detail, node.kind)
         else:
             names[node] = f"x{len(body)}"
-            expression = _expression(node, [names[x] for x in node.operands], node in inexact)
-            body.append(f"const {_TYPES[node.kind]} {names[node]} = {expression};")
+            value = expression(node, [names[x] for x in node.operands], node in inexact)
+            body.append(f"const {TYPES[node.kind]} {names[node]} = {value};")
     body.append(f"return {returned.format(*(names[result] for result in results))};")
     size = len(body) + sum(_SIZES.get(node.primitive, 0) for node in nodes)
     qualifiers = "DEVICE" if size <= _MAX_INLINED_SIZE else "DEVICE_NO_INLINE"
@@ -111,8 +111,8 @@ def device_source(mods: str) -> str:
     members = []
     if score is not None and slope is not None:
         members.append("static constexpr bool kScore = true;")
-        members += _function(f"Dual score(float score, {_INDICES})", [score, slope], "{{{}, {}}}")
+        members += function(f"Dual score(float score, {_INDICES})", [score, slope], "{{{}, {}}}")
     if visible is not None:
         members.append("static constexpr bool kMask = true;")
-        members += _function(f"bool visible({_INDICES})", [visible], "{}")
+        members += function(f"bool visible({_INDICES})", [visible], "{}")
     return "\n".join(["struct Mods : NoMods {", *(f"  {line}" for line in members), "};"])

@@ -29,7 +29,7 @@ class Problem(Features):
         serving = [solution for solution, refusal in self._candidates(target) if not refusal]
         if not serving:
             raise ValueError("; ".join(dict.fromkeys(self.refusals(target).values())))
-        return list(dict.fromkeys(sorted(serving, key=lambda solution: solution._tiling.suits.rank(self))))
+        return list(dict.fromkeys(sorted(serving, key=lambda solution: solution._tiling.rank(self))))
 
     def _candidates(self, name: str) -> Iterator[tuple[Solution["Problem"], str | None]]:
         target = find_target(name)

@@ -121,6 +121,18 @@ class Solution(Generic[ProblemType]):
         return self._pipeline.kernel(self.problem, self._target, self._tiling)
 
     @property
+    def _lister(self) -> Kernel:
+        wave_rows = self._pipeline.wave_rows(self.problem, self._tiling)
+        return helpers.lister(self.problem, self._tiling, self._target, wave_rows)
+
+    @property
+    def _listing(self) -> _C.Listing | None:
+        if not self.problem._listed:
+            return None
+        scores, function = self._tiling.queries * self._tiling.keys, self.problem._mask_function
+        return _C.Listing(scores, *((function.terms, function.reads_batch, function.reads_head) if function else ()))
+
+    @property
     def _purpose(self) -> str:
         """For the line that a long wait prints."""
         return f"{self.problem.op}, {self.problem.dtype}, head dim {self.problem.head_dim}: {self.name}"
@@ -137,5 +149,6 @@ class Solution(Generic[ProblemType]):
             persistent=self._pipeline.persistent,
             folds_statistics=self._pipeline.folds_statistics(self.problem),
             deterministic=self.problem.deterministic,
+            listing=self._listing,
             **self.tensor_boxes,
         )

@@ -46,7 +46,8 @@ def results(file: Path) -> list[dict[str, Any]]:
 
 
 def _key(device: str, problem: Problem) -> _Key:
-    return device, replace(problem, seqlen_q=_C.query_class(problem.seqlen_q), seqlen_k=_C.key_class(problem.seqlen_k))
+    queries, keys = _C.query_class(problem.seqlen_q), _C.key_class(problem.seqlen_k)
+    return device, replace(problem, seqlen_q=queries, seqlen_k=keys, _listed=False, _mask_function=None)
 
 
 def _parse(result: Mapping[str, Any]) -> _Key:
@@ -102,7 +103,7 @@ def store(device: str, problem: Problem, microseconds: Mapping[str, float]) -> N
         except (ValueError, TypeError, AttributeError):
             return False
 
-    given = {each.name: value for each in fields(problem) if (value := getattr(problem, each.name)) != each.default}
+    given = {each.name: value for each in fields(problem) if each.repr and (value := getattr(problem, each.name)) != each.default}
     fastest = min(microseconds, key=microseconds.__getitem__)
     result = {"device": device, "problem": given, "solution": fastest, "microseconds": dict(microseconds)}
     file = path().resolve()  # so that a link is written through, and not replaced

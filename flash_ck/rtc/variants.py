@@ -19,11 +19,21 @@ def packed_heads(problem: Problem, group: int) -> int:
     return group if packs else 1
 
 
+def is_masked(problem: Problem) -> bool:
+    return problem.mask_dtype is not None or problem._mask_function is not None
+
+
+def is_listed(problem: Problem, batch_invariant: bool) -> bool:
+    """A small call would skip less than its lister takes. But tiles decide the rounding, and lists choose the tiles."""
+    queries, keys = problem.seqlen_q, problem.seqlen_k
+    return is_masked(problem) and (batch_invariant or queries * keys > 256 * 256 or max(queries, keys) > 2048)
+
+
 def launched_by(solution: Solution[Problem]) -> tuple[Kernel, ...]:
-    """Its own kernels, and after those of a split call the one that merges the splits."""
+    """Its own kernels; after those of a split call, the one that merges the splits; and last its lister."""
     problem = solution.problem
     merge = [helpers.combine(problem.output_dtype, problem.value_dim)] if problem.op == "splitkv" else []
-    return (*solution.kernels, *merge)
+    return (*solution.kernels, *merge, *([solution._lister] if problem._listed else []))
 
 
 def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTHS) -> Iterator[Problem]:
@@ -34,8 +44,9 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
     splits = (False, True) if (group > 1 if backward else not problem.dropout) else (False,)
     # An axis that a bias is broadcast along may have the size 1.
     gradients = ("stored", "summed") if problem.bias_gradient else (None,)
-    forms = itertools.product(lengths, splits, biases, masks, gradients)
-    for length, split, aligned_bias, aligned_mask, gradient in forms:
+    walks = (True, False) if is_masked(problem) else (False,)
+    forms = itertools.product(lengths, splits, biases, masks, gradients, walks)
+    for length, split, aligned_bias, aligned_mask, gradient, listed in forms:
         variant = replace(
             problem,
             op="bwd" if backward else "splitkv" if split else "fwd",
@@ -44,5 +55,6 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
             aligned_bias=aligned_bias,
             aligned_mask=aligned_mask,
             bias_gradient=gradient,
+            _listed=listed,
         )
         yield replace(variant, packed_heads=packed_heads(variant, group))

@@ -48,6 +48,7 @@ void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const 
   const i64 head_bytes = call.longest_q() * (6 * call.q.size(-1) + 2 * call.v.size(-1)) * (tiles.deterministic ? 1 : 2);
   params.heads_per_sweep = heads_per_sweep(call, plan.gpu, head_bytes, 1, tiles.deterministic);
 
+  if (tiles.listing) plan_lists(plan, supplier, call, tiles, kernels.back(), /*backward=*/true);
   const i64 query_tiles = tiles.query_tiles(sizes);
   params.work_items = saturate(query_tiles);
   plan.add(kernels[0], params, query_tiles);

@@ -33,7 +33,7 @@ class ForwardPlanner {
     params.out = outputs_.out.by_token();
     params.lse = call_.view_of(outputs_.lse);
     params.lse_remainder = call_.remainder_of(outputs_.lse);
-    plan_.add_solution(supplier_.kernels(Op::kForward, queries)[0], tiles, params, slots * head_groups, mapped());
+    add_solution(supplier_.kernels(Op::kForward, queries), tiles, slots * head_groups);
   }
 
  private:
@@ -64,7 +64,7 @@ class ForwardPlanner {
     params.out = partial(out, columns);
     params.lse = partial(lse, 1);
     params.lse_remainder = static_cast<float*>(remainder);
-    plan_.add_solution(kernels[0], supplier_.tiles(Op::kSplitForward, queries), params, items, mapped());
+    add_solution(kernels, supplier_.tiles(Op::kSplitForward, queries), items);
 
     const CombineParams combine{
         .out_partial = params.out,
@@ -81,7 +81,10 @@ class ForwardPlanner {
     plan_combine(plan_, kernels[1], combine, entries, columns);
   }
 
-  Mapped mapped() const { return {.q = &call_.q, .k = &call_.k, .v = &call_.v, .out = &outputs_.out}; }
+  void add_solution(std::span<const Entry> kernels, const Tiles& tiles, i64 items) {
+    if (tiles.listing) plan_lists(plan_, supplier_, call_, tiles, kernels.back(), /*backward=*/false);
+    plan_.add_solution(kernels[0], tiles, call_.params, items, {.q = &call_.q, .k = &call_.k, .v = &call_.v, .out = &outputs_.out});
+  }
 
   Plan& plan_;
   Supplier& supplier_;

@@ -13,7 +13,7 @@ enum class Op { kForward, kSplitForward, kBackward, kSplitBackward };
 class Supplier {
  public:
   virtual const Tiles& tiles(Op op, i64 queries) = 0;
-  // The solution's own kernels; after those of kSplitForward comes the one that merges the splits.
+  // The solution's own kernels; then for kSplitForward the one that merges the splits; and last its lister, if any.
   virtual std::span<const Entry> kernels(Op op, i64 queries) = 0;
   virtual const Entry& random_bytes_kernel() = 0;
   // Scratch memory of these sizes, which lasts until the launches have run. A size of 0 gives null.
@@ -27,6 +27,9 @@ struct Outputs {
 void plan_forward(Plan& plan, Supplier& supplier, const Attention& call, const Outputs& outputs);
 // With head splits, dk and dv have a first axis of fp32 partial results.
 void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const Gradients& gradients);
+// Comes before the launch that walks by them, once its parameters say which sequences it serves.
+void plan_lists(Plan& plan, Supplier& supplier, const Attention& call, const Tiles& tiles, const Entry& lister,
+                bool backward);
 void plan_append(Plan& plan, const Entry& kernel, const Append& call, const Tensor& rotated_q);
 // `params` has its views and its sizes.
 void plan_combine(Plan& plan, const Entry& kernel, CombineParams params, i64 entries, i64 columns);

@@ -27,6 +27,13 @@ struct Sizes {
 
 using Box = std::array<std::uint32_t, 4>;  // of a tensor map, along (column, head, token, entry)
 
+// Of a solution that walks by lists.
+struct Listing {
+  int tile_scores;
+  int terms;  // of its mask function, on either side
+  bool reads_batch, reads_head;
+};
+
 struct Tiles {
   int queries, keys, packed_heads;
   int head_dim;
@@ -34,6 +41,7 @@ struct Tiles {
   bool few_queries;     // whether it is made for decoding, and so is bound by memory
   bool persistent;      // whether its blocks stay for more work
   bool folds_statistics, deterministic;
+  std::optional<Listing> listing;
   std::optional<Box> q_box, k_box, v_box, out_box, dout_box;
 
   i64 query_tiles(const Sizes& sizes) const { return sizes.query_slots(queries) * (sizes.heads / packed_heads); }

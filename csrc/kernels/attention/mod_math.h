@@ -4,6 +4,22 @@
 
 #include "tile/convert.h"
 
+namespace flash_ck {
+
+// A score's value, and its derivative with respect to the score that it was made from.
+struct Dual {
+  float value, slope;
+};
+
+// A user's functions take this form, with kScore or kMask set for those that exist.
+struct NoMods {
+  static constexpr bool kScore = false, kMask = false;
+  static DEVICE Dual score(float score, int batch, int head, int query, int key, const Captured* captured);
+  static DEVICE bool visible(int batch, int head, int query, int key, const Captured* captured);
+};
+
+}  // namespace flash_ck
+
 namespace flash_ck::mod {
 
 constexpr float kNotANumber = __builtin_bit_cast(float, 0x7fc00000u);

@@ -1,6 +1,7 @@
 // The seam between the pipelines and what they share: the query, key and head of each element of a score fragment.
 #pragma once
 
+#include "attention/band.h"
 #include "tile/fragment.h"
 
 namespace flash_ck {
@@ -9,6 +10,7 @@ namespace flash_ck {
 template <class ScoreFragment, int kPackedHeads>
 struct QueriesDown {
   using Scores = ScoreFragment;
+  using Block = QueriesDown<typename Scores::ColumnBlock, kPackedHeads>;
   static constexpr bool kKeysAcross = true;
 
   int first_query, first_head;  // of the block's tile
@@ -19,12 +21,17 @@ struct QueriesDown {
   DEVICE int query(int r, int = 0) const { return first_query + row(r) / kPackedHeads; }
   DEVICE int head(int r) const { return first_head + row(r) % kPackedHeads; }
   DEVICE int key(int, int c) const { return first_key + Scores::lane_column() + Scores::column_offset(c); }
+
+  // The columns of a row that are in the band. They count from the lane's first, which makes each a constant.
+  DEVICE Range in(const Band& band, int r) const { return band.keys_of_all({query(r), query(r) + 1}) - key(r, 0); }
+  DEVICE Block block(int i) const { return {first_query, first_head, first_row, first_key + i * Block::Scores::kColumns}; }
 };
 
 // The backward pass. Rows are keys, so that P and dS are the row operands of dV and dK.
 template <class ScoreFragment>
 struct KeysDown {
   using Scores = ScoreFragment;
+  using Block = KeysDown<typename Scores::ColumnBlock>;
   static constexpr bool kKeysAcross = false;
 
   int first_query, first_head;
@@ -33,6 +40,9 @@ struct KeysDown {
   DEVICE int query(int, int c) const { return first_query + Scores::lane_column() + Scores::column_offset(c); }
   DEVICE int head(int) const { return first_head; }
   DEVICE int key(int r, int = 0) const { return first_key + Scores::lane_row() + Scores::row_offset(r); }
+
+  DEVICE Range in(const Band& band, int r) const { return band.queries_of_all({key(r), key(r) + 1}) - query(r, 0); }
+  DEVICE Block block(int i) const { return {first_query + i * Block::Scores::kColumns, first_head, first_key}; }
 };
 
 }  // namespace flash_ck

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/band.h"
-#include "tile/wave.h"
+#include "attention/walk.h"
 
 namespace flash_ck {
 
@@ -57,18 +57,19 @@ DEVICE Item find_item(const Sequences& side, int batch, int heads, int heads_per
   return {sequence, dealt.head, dealt.tile, dealt.tiles};
 }
 
-// The batch entry whose keys are the rank-th longest, to within an eighth. Taken in that order, the requests of a
-// decoding batch end together. A large batch keeps its own order, having enough of them to even out anyway.
-DEVICE int longest_first(const Sequences& keys, int batch, int rank) {
+// Which of so many pieces of work has the rank-th greatest `length(piece)`, to within an eighth. Taken in that order,
+// they end together. If there are hundreds, they even out anyway, and this gives `otherwise`.
+template <class Length>
+DEVICE int longest_first(int count, int rank, int otherwise, Length length) {
   constexpr int kIndexBits = 8, kMost = 1 << kIndexBits, kLaneEntries = kMost / kWaveSize;
-  if (!keys.used || batch > kMost || batch == 1 || u32(rank) >= u32(batch)) return rank;
+  if (count > kMost || count == 1 || u32(rank) >= u32(count)) return otherwise;
   // A length's exponent and three bits of its mantissa, then the entry, so that no two are equal.
   int ratings[kLaneEntries];
   UNROLL
   for (int i = 0; i < kLaneEntries; ++i) {
     const int entry = i * kWaveSize + lane_index();
-    const int size = (bit_cast<int>(float(max(keys.used[min(entry, batch - 1)], 1))) - bit_cast<int>(1.0f)) >> 20;
-    ratings[i] = entry < batch ? size << kIndexBits | entry : -1;
+    const int size = (bit_cast<int>(float(max(length(min(entry, count - 1)), 1))) - bit_cast<int>(1.0f)) >> 20;
+    ratings[i] = entry < count ? size << kIndexBits | entry : -1;
   }
   int found = 0;
   NO_UNROLL
@@ -100,6 +101,33 @@ DEVICE Range part_of(Range whole, u32 part, u32 parts) {
   return {begin, int(begin + size + (part < larger))};
 }
 
+// Sequences of other lengths are another launch's.
+DEVICE bool serves(const AttentionParams& params, const Sequence& sequence) {
+  return params.min_queries <= sequence.queries.capacity && sequence.queries.capacity <= params.max_queries;
+}
+
+// The rows of a mask's lists for one sequence, in one head or pack of heads.
+class SequenceLists {
+ public:
+  DEVICE SequenceLists(const AttentionParams& params, const Sequences& side, int sequence, int head, int tile_tokens)
+      : lists_(params.lists), owner_(side.offsets || lists_.batch > 1 ? sequence : 0) {
+    first_row_ = first_slot(side, params.batch, owner_, tile_tokens) * lists_.planes + (lists_.planes > 1 ? head : 0);
+  }
+
+  // The tile to take at an item's place in the order.
+  DEVICE int tile_of(const Item& item, int otherwise) const {
+    if (lists_.capacity == 0) return otherwise;
+    return longest_first(item.tiles, item.tile, otherwise, [&](int tile) { return ListRow::at(lists_, row(tile))->count; });
+  }
+  DEVICE Walk<true> walk(int tile, Range band) const { return Walk<true>::of(lists_, row(tile), owner_, band); }
+
+ private:
+  DEVICE int row(int tile) const { return first_row_ + tile * lists_.planes; }
+
+  const TileLists& lists_;
+  int owner_, first_row_;
+};
+
 // A tile of queries against its keys. With packed GQA, the tile's rows are (query, head) pairs.
 template <class Config>
 struct ForwardWork {
@@ -111,12 +139,24 @@ struct ForwardWork {
   int split, splits;
   int first_query;
   int first_output;  // the token of `out` that query 0 goes to
-  Range key_tiles;
+  Walk<Config::kListed> walk;
+  If<Config::kListed, Range> live_by_step;
 
   DEVICE bool exists() const { return u32(first_query) < u32(sequence.queries.capacity); }
   DEVICE Range queries_of_rows(u32 first, u32 count) const {
     return {first_query + int(first / Config::kPackedHeads),
             first_query + int((first + count - 1) / Config::kPackedHeads) + 1};
+  }
+
+  // The steps that are of any use to these queries.
+  DEVICE Range steps_of(Range queries) const {
+    const Range tiles = band.keys_of(queries).tiles(Config::kKeys);
+    return Config::kListed && !tiles.empty() ? walk.steps : walk.steps & tiles;
+  }
+  // The live keys, numbered as if the walk's tiles lay side by side. Only its first and its last can hold dead ones.
+  DEVICE Range live_keys_by_step() const {
+    if constexpr (Config::kListed) return live_by_step;
+    return band.live_keys();
   }
 
   static DEVICE ForwardWork find(const AttentionParams& params, u32 index) {
@@ -133,34 +173,101 @@ struct ForwardWork {
     Item item = one_tile ? Item{int(index / heads) - 1, int(index % heads), 0, 1}
                          : find_item<Config::kXcds>(params.queries, params.batch, heads, params.heads_per_sweep,
                                                     kTileQueries, index, params.batch_first);
-    if (Config::kFewQueries && !alike && (one_tile || !params.queries.offsets))
-      item.sequence = longest_first(params.keys, params.batch, item.sequence);
+    if (Config::kFewQueries && !alike && (one_tile || !params.queries.offsets) && params.keys.used)
+      item.sequence = longest_first(params.batch, item.sequence, item.sequence, [&](int i) { return params.keys.used[i]; });
     work.sequence = find_sequence<Config::kPaged>(params, item.sequence);
     work.band = Band::of(params, work.sequence);
     work.head = item.head % head_groups * Config::kPackedHeads;
     work.kv_head = u32(work.head) / (u32(params.heads) / params.kv_heads);
     work.split = item.head / head_groups;
-    // Last tile first: under a causal mask it is the longest.
-    const int capacity = work.sequence.queries.capacity;
-    const bool ours = params.min_queries <= capacity && capacity <= params.max_queries;
-    work.first_query = ours ? (item.tiles - 1 - item.tile) * kTileQueries : -1;
+    const SequenceLists lists(params, params.queries, item.sequence, item.head % head_groups, kTileQueries);
+    int tile = item.tiles - 1 - item.tile;  // last first: under a causal mask it is the longest
+    if constexpr (Config::kListed) tile = lists.tile_of(item, tile);
+    work.first_query = serves(params, work.sequence) ? tile * kTileQueries : -1;
     work.first_output =
         one_tile && Config::kSplit ? (item.sequence + 1) * params.max_queries : work.sequence.queries.first;
-    work.key_tiles = work.band.keys_of({work.first_query, work.first_query + kTileQueries}).tiles(Config::kKeys);
-    if constexpr (Config::kSplit) work.key_tiles = part_of(work.key_tiles, work.split, work.splits);
+    work.walk.steps = work.band.keys_of({work.first_query, work.first_query + kTileQueries}).tiles(Config::kKeys);
+    if constexpr (Config::kListed) work.walk = lists.walk(tile, work.exists() ? work.walk.steps : Range{});
+    if constexpr (Config::kSplit) work.walk.steps = part_of(work.walk.steps, work.split, work.splits);
+    if constexpr (Config::kListed) {
+      auto skipped = [&](int step) {
+        return (work.walk.visit(step, work.walk.entries(params.lists, step)).tile - step) * Config::kKeys;
+      };
+      const Range steps = work.walk.steps, live = work.band.live_keys();
+      if (!steps.empty()) work.live_by_step = {live.begin - skipped(steps.begin), live.end - skipped(steps.end - 1)};
+    }
     return work;
+  }
+};
+
+// The backward pass's walk in each of several query heads. Within a head the last query tile comes first, so that the
+// head's blocks, whatever their keys, move in step.
+template <class Config>
+struct HeadWalks {
+  static constexpr bool kListed = Config::kListed;
+
+  Range heads;
+  Walk<kListed> first_walk;
+
+  struct Step : Visit {
+    int head, index;
+    int held;  // the lane's entry, for the step after it
+
+    DEVICE int first_query() const { return tile * Config::kQueries; }
+  };
+
+  DEVICE Step first(const TileLists& lists) const { return first_from(lists, heads.begin); }
+  DEVICE bool has(Step step) const { return step.head < heads.end; }
+  DEVICE Step after(const TileLists& lists, Step step) const {
+    if (step.index > first_walk.steps.begin) return at(lists, step.head, step.index - 1, step.held);
+    if constexpr (kListed) return first_from(lists, step.head + 1);
+    return at(lists, step.head + 1, first_walk.steps.end - 1, 0);
+  }
+
+  // Where it ends is not known.
+  DEVICE Walk<kListed> walk_of(const TileLists& lists, int head) const {
+    Walk<kListed> walk = first_walk;
+    if constexpr (kListed) walk = {{walk.steps.begin, kUnlimited}, walk.row + (differ(lists) ? head - heads.begin : 0)};
+    return walk;
+  }
+
+  DEVICE HeadWalks uniform() const { return {wave_uniform(heads), first_walk.uniform()}; }
+
+ private:
+  DEVICE bool differ(const TileLists& lists) const { return lists.planes > 1 && first_walk.row >= 0; }
+
+  DEVICE Step at(const TileLists& lists, int head, int index, int held) const {
+    const Walk<kListed> walk = walk_of(lists, head);
+    return {walk.visit(index, held), head, index, walk.entries_after(lists, index, held)};
+  }
+
+  DEVICE Step first_from(const TileLists& lists, int head) const {
+    Walk<kListed> walk = first_walk;
+    if constexpr (kListed) {
+      NO_UNROLL
+      for (; differ(lists) && head < heads.end; ++head) {
+        walk = walk_of(lists, head);
+        walk.steps.end = wave_uniform(ListRow::at(lists, walk.row)->count);
+        if (!walk.steps.empty()) break;
+      }
+      if (walk.steps.empty() || head >= heads.end) return {Visit::of(kNoEntry), heads.end};
+    }
+    const int last = walk.steps.end - 1;
+    return at(lists, walk.steps.empty() ? heads.end : head, last, walk.entries(lists, last));
   }
 };
 
 // A tile of keys against its queries, in each of the query heads that it serves.
 template <class Config>
 struct BackwardWork {
+  using Step = typename HeadWalks<Config>::Step;
+
   Sequence sequence;
   Band band;
   int kv_head, split;
   int first_key;
   int first_slot;  // of the sequence's queries, in the workspaces
-  Range heads, query_tiles;
+  HeadWalks<Config> steps;
 
   DEVICE bool exists() const { return u32(first_key) < u32(sequence.keys.capacity); }
   DEVICE Range keys() const { return {first_key, first_key + Config::kKeys}; }
@@ -174,32 +281,25 @@ struct BackwardWork {
     work.band = Band::of(params, work.sequence);
     work.kv_head = u32(item.head) / params.splits;
     work.split = u32(item.head) % params.splits;
-    work.first_key = item.tiles ? item.tile * Config::kKeys : -1;
+    work.steps.heads = part_of({work.kv_head * group, (work.kv_head + 1) * group}, work.split, params.splits);
+    const SequenceLists lists(params, params.keys, item.sequence, work.steps.heads.begin, Config::kKeys);
+    // In a deterministic pass, a tile must not start before those that it waits for.
+    const int tile = Config::kListed && !Config::kDeterministic ? lists.tile_of(item, item.tile) : item.tile;
+    work.first_key = item.tiles ? tile * Config::kKeys : -1;
     work.first_slot = flash_ck::first_slot(params.queries, params.batch, item.sequence, Config::kQueries);
-    work.heads = part_of({work.kv_head * group, (work.kv_head + 1) * group}, work.split, params.splits);
-    work.query_tiles = work.band.queries_of(work.keys()).tiles(Config::kQueries);
+    Walk<Config::kListed>& walk = work.steps.first_walk;
+    walk.steps = work.band.queries_of(work.keys()).tiles(Config::kQueries);
+    if constexpr (Config::kListed) walk = lists.walk(tile, work.exists() ? walk.steps : Range{});
     return work;
   }
 
-  // Within a head the last query tile comes first, so that a head's blocks, whatever their keys, move in step.
-  struct Step {
-    int head, tile;
-
-    static DEVICE Step first(Range heads, Range tiles) {
-      return {tiles.empty() ? heads.end : heads.begin, tiles.end - 1};
-    }
-    DEVICE int first_query() const { return tile * Config::kQueries; }
-    DEVICE Step after(Range tiles) const {
-      return tile > tiles.begin ? Step{head, tile - 1} : Step{head + 1, tiles.end - 1};
-    }
-  };
-  DEVICE Step first_step() const { return Step::first(heads, query_tiles); }
-  DEVICE Step after(Step step) const { return step.after(query_tiles); }
-  DEVICE bool has(Step step) const { return step.head < heads.end; }
   DEVICE int slot(Step step) const { return first_slot + step.tile; }
 
   // How many key tiles before this one add to that step's dq.
-  DEVICE int turn(Step step) const {
+  DEVICE int turn(const TileLists& lists, Step step) const {
+    if constexpr (Config::kListed) {
+      if (const int row = steps.walk_of(lists, step.head).row; row >= 0) return lists.turns[row * lists.capacity + step.tile];
+    }
     const Range keys = band.keys_of({step.first_query(), step.first_query() + Config::kQueries});
     return first_key / Config::kKeys - keys.tiles(Config::kKeys).begin;
   }

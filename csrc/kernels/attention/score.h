@@ -1,24 +1,9 @@
-// From q.k to a logit: scale, softcap, ALiBi, bias and the user's function, in that order; and the masks beside the
-// band.
+// From q.k to a logit: scale, softcap, ALiBi, bias and the user's function, in that order.
 #pragma once
 
-#include "attention/band.h"
-#include "attention/mod_math.h"
-#include "attention/pairwise.h"
+#include "attention/mask.h"
 
 namespace flash_ck {
-
-// A score's value, and its derivative with respect to the score that it was made from.
-struct Dual {
-  float value, slope;
-};
-
-// A user's functions take this form, with kScore or kMask set for those that exist.
-struct NoMods {
-  static constexpr bool kScore = false, kMask = false;
-  static DEVICE Dual score(float score, int batch, int head, int query, int key, const Captured* captured);
-  static DEVICE bool visible(int batch, int head, int query, int key, const Captured* captured);
-};
 
 // The maximum of the products is that of the logits only under a positive scale, and one that can be divided by.
 DEVICE bool is_unusual(float scale) { return !(scale > 0x1p-40f); }
@@ -29,12 +14,12 @@ class Score {
   using Scores = typename Place::Scores;
   using Mods = typename Config::Mods;
   using Bias = typename Config::Bias;
-  using Mask = typename Config::Mask;
   // A bias may be as large as a float can be, so it is never divided by the scale.
   static constexpr bool kNaturalUnits = kPresent<Bias> || Mods::kScore;
 
  public:
-  static constexpr bool kMasks = kPresent<Mask> || Mods::kMask;
+  // Whether it tests each score itself. A walk by a list brings their verdicts as bits.
+  static constexpr bool kMasks = !Config::kListed && (kPresent<typename Config::Mask> || Mods::kMask);
 
   struct Logit {
     float value;
@@ -62,7 +47,7 @@ class Score {
   // Starts the loads that the tile will need.
   DEVICE void fetch(const Place& place) {
     if constexpr (kPresent<Bias>) bias_.load(params_, params_.bias, sequence_, place);
-    if constexpr (kPresent<Mask>) mask_.load(params_, params_.mask, sequence_, place);
+    if constexpr (kMasks) mask_.fetch(params_, sequence_, place);
   }
 
   DEVICE bool scales_first() const { return scales_first_; }
@@ -96,11 +81,8 @@ class Score {
   }
 
   DEVICE bool allows(const Place& place, int r, int c) const {
-    bool allowed = true;
-    if constexpr (kPresent<Mask>) allowed = mask_.nonzero(r, c);
-    if constexpr (Mods::kMask)
-      allowed &= Mods::visible(sequence_.batch, place.head(r), place.query(r, c), place.key(r, c), params_.captured);
-    return allowed;
+    if constexpr (kMasks) return mask_.allows(params_, sequence_, place, r, c);
+    return true;
   }
 
  private:
@@ -111,7 +93,7 @@ class Score {
   bool scales_first_;
   float slopes_[Scores::kLaneRows];
   If<kPresent<Bias>, PairwiseFragment<Bias, Place, Config::kAlignedBias>> bias_;
-  If<kPresent<Mask>, PairwiseFragment<Mask, Place, Config::kAlignedMask>> mask_;
+  If<kMasks, ElementMask<Config, Place>> mask_;
 };
 
 }  // namespace flash_ck

@@ -25,9 +25,11 @@ class BackwardRows {
   static constexpr bool kFoldsLse = Config::kFoldsStatistics && !kHasSlope;
   static constexpr bool kFoldsDelta = Config::kFoldsStatistics && !Config::kDropout;
 
-  DEVICE BackwardRows(const AttentionParams& params, const Work& work, int first_row)
+  DEVICE BackwardRows(const AttentionParams& params, const Work& work, const HeadWalks<Config>& steps, int first_row)
       : params_(params),
         work_(work),
+        steps_(steps),
+        first_row_(first_row),
         place_{0, 0, work.first_key + first_row},
         score_(params, work.sequence, work.band.diagonal, params.scale),
         dropout_(params),
@@ -40,12 +42,21 @@ class BackwardRows {
       bases_[i] = stats.base[min(i * kWaveSize + lane_index(), Config::kQueries - 1)];
   }
 
-  // Whether a tile needs masking, or has statistics that the quick form would round too coarsely.
+  // Starts the load of a step's bits, if the walk has any. It too may follow the last tile's `weigh` at once.
+  DEVICE void fetch_bits(typename Work::Step step) {
+    if constexpr (Config::kListed) {
+      const Place place{step.first_query(), step.head, place_.first_key};
+      bits_.fetch(params_, work_, place, steps_.walk_of(params_.lists, step.head).row, step.slot, first_row_);
+    }
+  }
+
+  // Whether a tile is on the band's edge, or has statistics that the quick form would round too coarsely.
   DEVICE bool is_careful(typename Work::Step step) const {
     bool large = kFoldsLse && is_unusual(params_.scale);
     UNROLL
     for (const float base : bases_) large |= base != 0;
-    return wave_any(large) | !interior_.contains(Range{step.first_query(), step.first_query() + Config::kQueries});
+    const Range queries{step.first_query(), step.first_query() + Config::kQueries};
+    return wave_any(large) | (!Config::kListed && !interior_.contains(queries));
   }
 
   // Starts on a tile of queries. None of this needs the scores, so it can overlap their product.
@@ -63,9 +74,11 @@ class BackwardRows {
   DEVICE void weigh(Scores& scores, const Stats& stats, Weights& weights, bool careful) {
     score_.scale_if_unusual(scores);
     if (rarely(careful))
-      weigh<true>(scores, stats, weights);
-    else
-      weigh<false>(scores, stats, weights);
+      return weigh<true, true>(scores, stats, weights);
+    if constexpr (Config::kListed) {
+      if (bits_.hides_any()) return weigh<false, true>(scores, stats, weights);
+    }
+    weigh<false, false>(scores, stats, weights);
   }
 
   // P as dV's operand. Comes between `weigh` and `differentiate`.
@@ -115,22 +128,22 @@ class BackwardRows {
                                           Scores::column_offset(c - c % kWidth)))[c % kWidth];
   }
 
-  // The careful form masks the band, and repeats the forward pass's rounding of the logit before it subtracts the base.
-  template <bool kCareful, class Weights>
+  DEVICE bool shows(int r, int c) const {
+    if constexpr (Config::kListed) return bits_.shows(r, c);
+    return place_.in(work_.band, r).contains(Scores::column_offset(c));
+  }
+
+  // The careful form repeats the forward pass's rounding of the logit before it subtracts the base.
+  template <bool kCareful, bool kHides, class Weights>
   DEVICE void weigh(Scores& scores, const Stats& stats, Weights& weights) {
     const float unit = score_.unit();
-    // Queries count from the lane's first, which makes each a constant.
-    Range seeing[Scores::kLaneRows];
-    UNROLL
-    for (int r = 0; r < Scores::kLaneRows; ++r)
-      seeing[r] = work_.band.queries_of_all({place_.key(r), place_.key(r) + 1}) - place_.query(r, 0);
     auto weight = [&](int r, int c) {
       const auto logit = score_.logit(scores(r, c), place_, r, c);
       const float shift = kFoldsLse && !kCareful ? 0 : across(stats.shift, c);
       float p = fast_exp2(kCareful    ? fused(fused(logit.value, unit, 0) - across(stats.base, c), kLog2e, shift)
                           : kFoldsLse ? logit.value * (unit * kLog2e)
                                       : fused(logit.value, unit * kLog2e, shift));
-      p = (score_.allows(place_, r, c) & (!kCareful || seeing[r].contains(Scores::column_offset(c)))) ? p : 0;
+      p = (score_.allows(place_, r, c) & (!kHides || shows(r, c))) ? p : 0;
       // A user's function may have no finite slope where it has no weight.
       const float sloped = Mods::kScore && p == 0 ? 0 : p * logit.mod_slope * (kLateCapSlope ? 1 : logit.cap_slope);
       scores.set(r, c, sloped);
@@ -175,9 +188,12 @@ class BackwardRows {
 
   const AttentionParams& params_;
   const Work& work_;
+  const HeadWalks<Config>& steps_;
+  int first_row_;
   Place place_;
   Score<Config, Place> score_;
   Dropout<Place, Config::kDropout> dropout_;
+  If<Config::kListed, MaskBits<Config, Place>> bits_;
   Range interior_;  // the queries that need no masking
   float bases_[ceil_div(Config::kQueries, kWaveSize)];
   If<kLateCapSlope, Scores> cap_slopes_;

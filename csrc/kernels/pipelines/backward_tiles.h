@@ -130,7 +130,7 @@ struct BackwardTiles {
     DEVICE Stream(const AttentionParams& params, const Work& work) : params_(params), work_(work) {}
 
     DEVICE void fetch(Step step, Stage& stage) {
-      if (!Config::kOnDemand && !work_.has(step)) return;
+      if (!Config::kOnDemand && !work_.steps.has(step)) return;
       auto rows = [&](const View& view) {
         return TokenRows<T>(view, work_.sequence.queries, step.head, work_.band.live_queries());
       };

@@ -30,7 +30,8 @@ class ForwardRows {
         score_(params, work.sequence, work.band.diagonal,
                params.scale * descale(params.q_descale) * descale(params.k_descale)),
         softmax_(score_.unit()),
-        dropout_(params) {
+        dropout_(params),
+        walker_(params.lists, work.walk) {
     const Range interior = work.band.keys_of_all(queries());
     interior_begin_ = interior.begin;
     interior_starts_ = kScalesAtEdges && score_.scales_first() ? 0 : max(interior.size() - Config::kKeys + 1, 0);
@@ -48,11 +49,19 @@ class ForwardRows {
         params.q, work.head + row % Config::kPackedHeads, query);
   }
 
-  // Starts on a tile of keys, with the loads of its bias and mask. It may follow the last tile's `weigh` at once.
-  DEVICE void begin(int key_tile) {
-    place_.first_key = key_tile * Config::kKeys;
+  // Starts on the walk's next step, with the loads of its bias and mask. It may follow the last tile's `weigh` at once,
+  // and may take the last step twice.
+  DEVICE void begin(int step) {
+    const Visit visit = walker_.take(step);
+    place_.first_key = (Config::kListed ? max(visit.tile, 0) : step) * Config::kKeys;
     place_.first_query = opaque(work_.first_query);  // or each element of a bias keeps an address in registers
     score_.fetch(place_);
+    slot_ = visit.slot;
+  }
+
+  // Starts the load of the tile's bits, if the walk has any. It needs the registers that the scores will take.
+  DEVICE void fetch_bits() {
+    if constexpr (Config::kListed) bits_.fetch(params_, work_, place_, walker_.walk().row, slot_, place_.first_row);
   }
 
   // Makes the tile's random bytes, best while its product runs.
@@ -65,7 +74,12 @@ class ForwardRows {
       const float logit = score_.logit(product, place_, r, c).value;
       return score_.allows(place_, r, c) ? logit : -kInfinity;
     });
-    if (rarely(u32(place_.first_key - interior_begin_) >= interior_starts_)) {
+    if constexpr (Config::kListed) {
+      if (bits_.hides_any() | (kScalesAtEdges && score_.scales_first())) {
+        if constexpr (kScalesAtEdges) score_.scale_if_unusual(scores);
+        bits_.hide(scores);
+      }
+    } else if (rarely(u32(place_.first_key - interior_begin_) >= interior_starts_)) {
       if constexpr (kScalesAtEdges) score_.scale_if_unusual(scores);
       const bool before = place_.first_key < interior_begin_;
       if (!before || interior_starts_ == 0) hide(scores, [](Range seen, int key) { return key >= seen.end; });
@@ -150,14 +164,11 @@ class ForwardRows {
            (Config::kSplit ? work_.split * view.split : 0);
   }
 
-  // Masks one side of the band. Keys count from the lane's first, which makes each a constant.
+  // Masks one side of the band.
   template <class Outside>
   DEVICE void hide(Scores& scores, Outside outside) const {
     scores.update([&](float score, int r, int c) {
-      const int query = place_.query(r);
-      return outside(work_.band.keys_of_all({query, query + 1}) - place_.key(r, 0), Scores::column_offset(c))
-                 ? -kInfinity
-                 : score;
+      return outside(place_.in(work_.band, r), Scores::column_offset(c)) ? -kInfinity : score;
     });
   }
 
@@ -167,6 +178,9 @@ class ForwardRows {
   Score<Config, Place> score_;
   Softmax<Scores, Weight> softmax_;
   Dropout<Place, Config::kDropout> dropout_;
+  Walker<Config::kListed> walker_;
+  int slot_;
+  If<Config::kListed, MaskBits<Config, Place>> bits_;
   // A tile is on no edge if its first key is one of so many, from this one on.
   int interior_begin_;
   u32 interior_starts_;

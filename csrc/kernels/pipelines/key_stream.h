@@ -34,6 +34,7 @@ class KeyStream {
   DEVICE KeyStream(const AttentionParams& params, const Work& work)
       : params_(params),
         work_(work),
+        walker_(params.lists, work.walk),
         live_(live_keys(work)),
         key_rows_(params.k, work.sequence.keys, work.kv_head, live_, params.cache),
         value_rows_(params.v, work.sequence.keys, work.kv_head, live_, params.cache) {
@@ -41,15 +42,16 @@ class KeyStream {
     if constexpr (Config::kValueLoadBytes < 16) values_.pieces = {params.value_columns, params.v.column};
   }
 
-  DEVICE void fetch(KeyTile& keys, ValueTile& values, int tile) {
-    const int first = tile * kKeys;
+  // Each step of the walk is given once and in order, to this or to `pages_of`.
+  DEVICE void fetch(KeyTile& keys, ValueTile& values, int step) {
+    const int first = walker_.take(step).tile * kKeys;
     keys_.fetch(keys, key_rows_.template from<kKeys>(first));
     fetch_values(values, first, first);
   }
 
-  // The same in steps, of which the first only starts the loads from the block table.
+  // The same in parts, of which the first only starts the loads from the block table.
   using Pages = TilePages<kKeys, Config::kPageRun>;
-  DEVICE Pages pages_of(int tile) const { return key_rows_.template pages_from<kKeys>(tile * kKeys); }
+  DEVICE Pages pages_of(int step) { return key_rows_.template pages_from<kKeys>(walker_.take(step).tile * kKeys); }
 
   DEVICE void fetch_keys(KeyTile& destination, const Pages& pages) { keys_.fetch(destination, key_rows_.from(pages)); }
 
@@ -86,11 +88,12 @@ class KeyStream {
   // A fetch past a split's first tile then reads one row, which the cache has, and so needs no branch round it.
   static DEVICE Range live_keys(const Work& work) {
     const Range live = work.band.live_keys();
-    return Config::kLooksAhead ? live & Range{work.key_tiles.begin * kKeys, live.end} : live;
+    return Config::kLooksAhead && !Config::kListed ? live & Range{work.walk.steps.begin * kKeys, live.end} : live;
   }
 
   const AttentionParams& params_;
   const Work& work_;
+  Walker<Config::kListed> walker_;
   Range live_;
   TokenRows<Stored, Config::kPageRun> key_rows_, value_rows_;
   KeyCopy keys_;

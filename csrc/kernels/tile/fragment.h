@@ -11,6 +11,7 @@ namespace flash_ck {
 template <int kBlockSize, int kRowCount, int kColumnCount>
 struct Fragment {
   using Lanes = Layout<kBlockSize>;
+  using ColumnBlock = Fragment<kBlockSize, kRowCount, kBlockSize>;
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
   static_assert(kRows % kBlockSize == 0 && kColumns % kBlockSize == 0);
   static constexpr int kRowBlocks = kRows / kBlockSize, kColumnBlocks = kColumns / kBlockSize;

@@ -6,15 +6,27 @@
 namespace flash_ck {
 
 DEVICE int wave_index() { return wave_uniform(u32(thread_index()) / kWaveSize); }
+DEVICE Range wave_uniform(Range range) { return {wave_uniform(range.begin), wave_uniform(range.end)}; }
+DEVICE int wave_count(bool condition) { return count_bits(ballot(condition)); }
+
+// The value that the lane holds whose index differs by this mask.
+template <int kMask, class T>
+DEVICE T from_partner(T x) {
+  struct Parts {
+    u32 words[sizeof(T) / 4];
+  } parts = bit_cast<Parts>(x);
+  UNROLL
+  for (u32& word : parts.words) word = shuffle_xor<kMask>(word);
+  return bit_cast<T>(parts);
+}
 
 // Combines the values of `kLanes` lanes that are `kStride` apart, and gives each of them the result.
-template <int kLanes, int kStride = 1, class Combine>
-DEVICE float reduce_lanes(float x, Combine combine) {
+template <int kLanes, int kStride = 1, class T, class Combine>
+DEVICE T reduce_lanes(T x, Combine combine) {
   if constexpr (kLanes == 1)
     return x;
   else
-    return reduce_lanes<kLanes / 2, kStride * 2>(combine(x, bit_cast<float>(shuffle_xor<kStride>(bit_cast<u32>(x)))),
-                                                 combine);
+    return reduce_lanes<kLanes / 2, kStride * 2>(combine(x, from_partner<kStride>(x)), combine);
 }
 template <int kLanes, int kStride = 1>
 DEVICE float sum_lanes(float x) {

@@ -39,22 +39,31 @@ inline void block_sync() { sim::barrier(0, 0, true); }
 inline void wave_sync() {
   sim::collective(nullptr, [](void* const*, int) {});
 }
-inline int wave_count(bool condition) {
-  int count = condition;
-  sim::across_wave(count, [](int* const* lane, int lanes) {
-    int total = 0;
-    for (int l = 0; l < lanes; ++l) total += *lane[l];
-    for (int l = 0; l < lanes; ++l) *lane[l] = total;
+inline u64 ballot(bool condition) {
+  u64 votes = condition;
+  sim::across_wave(votes, [](u64* const* lane, int lanes) {
+    u64 all = 0;
+    for (int l = 0; l < lanes; ++l) all |= *lane[l] << l;
+    for (int l = 0; l < lanes; ++l) *lane[l] = all;
   });
-  return count;
+  return votes;
 }
-inline bool wave_any(bool condition) { return wave_count(condition) > 0; }
-inline int wave_uniform(int x) {
-  sim::across_wave(x, [](int* const* lane, int lanes) {
-    for (int l = 1; l < lanes; ++l) *lane[l] = *lane[0];
+inline bool wave_any(bool condition) { return ballot(condition) != 0; }
+inline int count_bits(u64 x) { return __builtin_popcountll(x); }
+inline int from_lane(int x, int source) {
+  struct Read {
+    int x, source;
+  } read{x, source};
+  sim::across_wave(read, [](Read* const* lane, int lanes) {
+    const int x = lane[lane[0]->source]->x;
+    for (int l = 0; l < lanes; ++l) {
+      if (lane[l]->source != lane[0]->source) sim::fail("the lanes of a wave read different lanes");
+      lane[l]->x = x;
+    }
   });
-  return x;
+  return read.x;
 }
+inline int wave_uniform(int x) { return from_lane(x, 0); }
 template <int kMask>
 u32 shuffle_xor(u32 x) {
   static_assert(kMask < kWaveSize);

@@ -13,7 +13,7 @@ from flash_ck.backends.kernels import conform
 from flash_ck.backends.kernels.devices import Device
 from flash_ck.backends.protocol import Append
 from flash_ck.call import Attention
-from flash_ck.mods import device_source
+from flash_ck.mods import device_source, mask_function
 from flash_ck.rtc import Kernel, Problem, Solution, spills, tuning, variants
 from flash_ck.rtc.pipelines import helpers
 from flash_ck.rtc.toolchain.kernel import dtype_name
@@ -63,7 +63,8 @@ class Catalogue:
     def choose(self, call: Attention, fields: dict[str, Any], batch_invariant: bool) -> tuple[Solution, _C.Tiles]:
         group = call.q.size(-2) // call.k.size(-2)
         problem = _problem_of(call, fields)
-        problem = replace(problem, packed_heads=variants.packed_heads(problem, group))
+        listed = variants.is_listed(problem, batch_invariant)
+        problem = replace(problem, packed_heads=variants.packed_heads(problem, group), _listed=listed)
         # A winner is one length's, and the longest sequence of a batch would choose it for all.
         offered = self._offered(problem, tuned=not (batch_invariant or _forced))
         solution = replace(_forced(offered) if _forced else self._device.best(offered), problem=problem)
@@ -144,6 +145,7 @@ def _problem_of(call: Attention, fields: dict[str, Any]) -> Problem:
         head_dim=call.q.size(-1),
         value_dim=conform.padded_dim(call.v.size(-1), call.v.itemsize),
         mods=device_source(call.mods),
+        _mask_function=mask_function(call.mods),
         causal=call.window_right >= 0,
         **fields,
     )

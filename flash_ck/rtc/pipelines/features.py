@@ -1,7 +1,7 @@
 """What a kernel is to compute, as far as that decides which kernel it is: the fields of a Problem."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from flash_ck.limits import MAX_HEAD_DIM
 from flash_ck.rtc.toolchain.kernel import dtype_name
@@ -28,6 +28,17 @@ def _of_scores(default: bool | None, argument: str, config: str) -> Any:
     It follows this `argument` of a call, and is this member of a kernel's Config.
     """
     return field(default=default, metadata={"argument": argument, "config": config})
+
+
+class MaskFunction(NamedTuple):
+    """What a lister needs of a `mask_mod`."""
+
+    bounds: str  # the C++ of `struct MaskBounds`
+    terms: int
+    reads_batch: bool
+    reads_head: bool
+    grain: tuple[int, int]  # the queries and keys of the blocks that it shows or hides as one; 0 if it has none
+    alone: bool  # there is no `score_mod` beside it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +76,10 @@ class Features:
     causal: bool = False
     seqlen_q: int = 4096
     seqlen_k: int = 4096
+
+    # Only the library's own launches walk by lists. Tuning results do not tell these apart.
+    _listed: bool = field(default=False, repr=False)
+    _mask_function: MaskFunction | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "value_dim", self.value_dim or self.head_dim)
@@ -112,6 +127,11 @@ class Features:
         return self.cache_dtype in FP8 or self.column_major_values or self.loads_pieces
 
     @property
+    def loads_mask(self) -> bool:
+        """Whether the main kernel holds a tile of `attn_mask`."""
+        return self.mask_dtype is not None and not self._listed
+
+    @property
     def bytes_held(self) -> int:
         """Roughly what the features keep in registers for each score. A load fills at least a register."""
 
@@ -121,8 +141,9 @@ class Features:
             itemsize = {"float32": 4, "int32": 4, "int64": 8}.get(str(dtype), 2)
             return itemsize if aligned and self.op != "bwd" else max(itemsize, 4)
 
-        pairwise = loaded(self.bias_dtype, self.aligned_bias) + loaded(self.mask_dtype, self.aligned_mask)
-        return pairwise + self.dropout + bool(self.mods) + (self.softcap and self.op == "bwd")
+        pairwise = loaded(self.bias_dtype, self.aligned_bias) + self.loads_mask * loaded(self.mask_dtype, self.aligned_mask)
+        runs_mods = bool(self.mods) and not (self._listed and self._mask_function and self._mask_function.alone)
+        return pairwise + self.dropout + runs_mods + (self.softcap and self.op == "bwd")
 
     @classmethod
     def score_fields(cls, call: Any) -> dict[str, Any]:
@@ -137,7 +158,7 @@ class Features:
     def score_config(self) -> tuple[dict[str, object], dict[str, int]]:
         """Their types and values in a kernel's Config."""
         types: dict[str, object] = {}
-        values: dict[str, Any] = {"kAlignedBias": self.aligned_bias, "kAlignedMask": self.aligned_mask}
+        values: dict[str, Any] = {"kAlignedBias": self.aligned_bias, "kAlignedMask": self.aligned_mask and not self._listed, "kListed": self._listed}
         for each in (each for each in fields(self) if each.metadata):
             (types if each.default is None else values)[each.metadata["config"]] = getattr(self, each.name)
         return types, values

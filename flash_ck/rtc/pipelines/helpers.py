@@ -4,6 +4,7 @@ from flash_ck._C import HELPER_THREADS as THREADS
 from flash_ck.rtc.pipelines.features import Features
 from flash_ck.rtc.pipelines.tiling import Tiling
 from flash_ck.rtc.toolchain.kernel import Kernel, instantiate
+from flash_ck.rtc.toolchain.targets import Target
 
 
 def backward_ends(problem: Features, tiling: Tiling, folds_statistics: bool) -> tuple[Kernel, Kernel]:
@@ -20,6 +21,31 @@ def backward_ends(problem: Features, tiling: Tiling, folds_statistics: bool) -> 
         for name in ("BackwardPrepare", "BackwardFinish")
     )
     return prepare, finish
+
+
+def lister(problem: Features, tiling: Tiling, target: Target, wave_rows: int) -> Kernel:
+    """The kernel that makes a mask's lists for this tiling."""
+    backward, function = problem.op == "bwd", problem._mask_function
+    threads = (tiling.keys if backward else tiling.queries) // wave_rows * target.wave_size
+    return instantiate(
+        "Lister",
+        "pipelines/lister.h",
+        threads=threads,
+        types={"Mask": problem.mask_dtype},
+        values={
+            "kBackward": backward,
+            "kQueries": tiling.queries,
+            "kKeys": tiling.keys,
+            "kPackedHeads": 1 if backward else tiling.packed_heads(problem),
+            "kBlockSize": tiling.block_size,
+            "kWaveRows": wave_rows,
+            "kPaged": problem.page_size > 0,
+            "kAlignedMask": problem.aligned_mask,
+            # It waits for memory, so it wants many waves: this leaves 80 registers on NVIDIA, and 128 on CDNA.
+            "kOccupancy": -(-768 // threads) if target.vendor == "cuda" else 4,
+        },
+        mods=f"{problem.mods}\n{function.bounds}" if function else "using Mods = NoMods;\nusing MaskBounds = NoBounds;",
+    )
 
 
 def combine(dtype: object, value_dim: int) -> Kernel:

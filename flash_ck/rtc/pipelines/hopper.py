@@ -11,7 +11,7 @@ from flash_ck.rtc.toolchain.targets import Target
 
 _GROUP_THREADS, _GROUP_ROWS = 128, 64  # of a warpgroup
 _SWIZZLE_BYTES, _SWIZZLE_ROWS = 128, 8  # what TMA loads must be whole periods of its swizzle
-_STORED_ROWS = 16  # a wave stores its own
+_WAVE_ROWS = 16
 
 
 class Hopper(Pipeline):
@@ -22,12 +22,15 @@ class Hopper(Pipeline):
         consumers = 2 if problem.op == "bwd" else tiling.queries // _GROUP_ROWS
         return _GROUP_THREADS * (1 + consumers)
 
+    def wave_rows(self, problem: Features, tiling: Tiling) -> int:
+        return _WAVE_ROWS
+
     def resident_blocks(self, tiling: Tiling) -> int:
         return 1
 
     def folds_statistics(self, problem: Features) -> bool:
         # That takes eight registers, which beside a bias or mask wide heads do not have: spills cost them a fifth.
-        return not ((problem.bias_dtype or problem.mask_dtype) and max(problem.head_dim, problem.value_dim) > 128)
+        return not ((problem.bias_dtype or problem.loads_mask) and max(problem.head_dim, problem.value_dim) > 128)
 
     def tensor_boxes(self, problem: Features, tiling: Tiling) -> dict[str, Box]:
         columns, heads = _SWIZZLE_BYTES // (1 if problem.dtype in FP8 else 2), tiling.packed_heads(problem)
@@ -36,7 +39,7 @@ class Hopper(Pipeline):
         if problem.op == "bwd":
             boxes["dout"] = boxes["q"]
         if _stages_output(problem, tiling):
-            boxes["out"] = (_SWIZZLE_BYTES // 2, 1, _STORED_ROWS, 1)
+            boxes["out"] = (_SWIZZLE_BYTES // 2, 1, _WAVE_ROWS, 1)  # a wave stores its own
         return boxes
 
     def _own_refusal(self, problem: Features, tiling: Tiling) -> str | None:

@@ -87,6 +87,10 @@ class Pipeline(ABC):
     def threads(self, problem: Features, target: Target, tiling: Tiling) -> int: ...
 
     @abstractmethod
+    def wave_rows(self, problem: Features, tiling: Tiling) -> int:
+        """The queries, or in the backward pass the keys, whose scores a wave holds."""
+
+    @abstractmethod
     def resident_blocks(self, tiling: Tiling) -> int:
         """About how many blocks a compute unit runs at once."""
 

@@ -26,6 +26,9 @@ class Portable(Pipeline):
     def threads(self, problem: Features, target: Target, tiling: Tiling) -> int:
         return tiling.waves * target.wave_size
 
+    def wave_rows(self, problem: Features, tiling: Tiling) -> int:
+        return (tiling.keys * tiling.waves_per_key if problem.op == "bwd" else tiling.queries) // tiling.waves
+
     def resident_blocks(self, tiling: Tiling) -> int:
         return tiling.occupancy if tiling.widens_late else max((4 if tiling.stages > 2 else 8) // tiling.waves, 1)
 

@@ -1,5 +1,6 @@
 """How a kernel cuts up its work: one row of a tile table."""
 
+import math
 from dataclasses import dataclass, field, fields
 
 from flash_ck.rtc.pipelines.features import Features
@@ -73,6 +74,13 @@ class Tiling:
     @property
     def few_queries(self) -> bool:
         return self.suits.rows is not None
+
+    def rank(self, problem: Features) -> tuple[int, float]:
+        """Under a mask of blocks, a tile that straddles several is visited for any one of them."""
+        grain = problem._mask_function.grain if problem._listed and problem._mask_function else (0, 0)
+        sides = zip((self.queries // self.packed_heads(problem), self.keys), grain, strict=True)
+        blocks = math.prod((side + block - math.gcd(side, block)) / block for side, block in sides if block)
+        return self.suits.rank(problem), blocks
 
     def packed_heads(self, problem: Features) -> int:
         """As many of the problem's as divide them and fit."""

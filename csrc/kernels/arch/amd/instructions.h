@@ -29,9 +29,11 @@ DEVICE u64 ballot(bool condition) {
 #endif
 }
 DEVICE bool wave_any(bool condition) { return ballot(condition) != 0; }
-DEVICE int wave_count(bool condition) { return __builtin_popcountll(ballot(condition)); }
+DEVICE int count_bits(u64 x) { return __builtin_popcountll(x); }
 // The first lane's value, which the compiler then knows to be the same in every lane.
 DEVICE int wave_uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
+// That of a lane which all of them name alike.
+DEVICE int from_lane(int x, int lane) { return __builtin_amdgcn_readlane(x, lane); }
 template <int kMask>
 DEVICE u32 shuffle_xor(u32 x) {
 #if !defined(__GFX9__)

@@ -12,9 +12,12 @@ DEVICE int block_count() { return gridDim.x; }
 DEVICE void block_sync() { __syncthreads(); }
 DEVICE void wave_sync() { __syncwarp(); }
 DEVICE bool wave_any(bool condition) { return __any_sync(~0u, condition); }
-DEVICE int wave_count(bool condition) { return __popc(__ballot_sync(~0u, condition)); }
+DEVICE u64 ballot(bool condition) { return __ballot_sync(~0u, condition); }
+DEVICE int count_bits(u64 x) { return __popc(u32(x)) + __popc(x >> 32); }
 // The first lane's value, which the compiler then knows to be the same in every lane.
 DEVICE int wave_uniform(int x) { return __shfl_sync(~0u, x, 0); }
+// That of a lane which all of them name alike.
+DEVICE int from_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
 template <int kMask>
 DEVICE u32 shuffle_xor(u32 x) {
   return __shfl_xor_sync(~0u, x, kMask);

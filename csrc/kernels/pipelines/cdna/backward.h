@@ -36,7 +36,7 @@ struct CdnaBackward {
    public:
     typename Tiles::DqPart part;
 
-    DEVICE Dq(const Params& params, const Work& work) : params_(params), work_(work), step_(work.first_step()) {
+    DEVICE Dq(const Params& params, const Work& work, Step first) : params_(params), work_(work), step_(first) {
       part.clear();  // the first step has no step before it, and adds zeros to its own tile
     }
 
@@ -47,7 +47,7 @@ struct CdnaBackward {
     DEVICE void finished(Step step) {
       step_ = step;
       if (!Config::kDeterministic || !exists()) return;
-      const Semaphore semaphore{workspace().semaphores() + wave_, work_.turn(step)};
+      const Semaphore semaphore{workspace().semaphores() + wave_, work_.turn(params_.lists, step)};
       semaphore.acquire();
       workspace().dq().add(part, row(), column());
       semaphore.release();
@@ -73,12 +73,12 @@ struct CdnaBackward {
     int wave_ = wave_index();
   };
 
-  static DEVICE void attend(const Params& params, const Work& work, Rows& rows, Dk& dk, Dv& dv, Shared& shared) {
+  static DEVICE void attend(const Params& params, const Work& work, Step step, Rows& rows, Dk& dk, Dv& dv, Shared& shared) {
     const int first_row = wave_index() * kWaveRows;
     const typename Tiles::Resident resident(Tiles::key_rows(params.k, work), Tiles::key_rows(params.v, work),
                                             work.first_key, first_row, shared);
     typename Tiles::Stream stream(params, work);
-    Step step = work.first_step();
+    rows.fetch_bits(step);
     stream.fetch(step, shared.stages[0]);
     stream.commit(shared.stages[0]);
     block_sync();
@@ -89,12 +89,12 @@ struct CdnaBackward {
     OverlappedProduct<Product, kQueries, Dk, kAhead> to_dk;
     OverlappedProduct<Product, Config::kKeys, typename Tiles::DqPart, kAhead> to_dq;
     to_s.start(resident.keys(), shared.stages[0].queries.rows());
-    Dq dq(params, work);
+    Dq dq(params, work, step);
     u32 index = 0;
     NO_UNROLL
     do {
       Stage &stage = shared.stages[index], &next = shared.stages[(index + 1) % kStages];
-      const Step after = work.after(step);
+      const Step after = work.steps.after(params.lists, step);
       rows.begin(step);
       Scores scores, dp;
       scores.clear();
@@ -107,6 +107,7 @@ struct CdnaBackward {
         });
       });
       rows.to_logits(scores, stage.stats);
+      rows.fetch_bits(after);
 
       typename Rows::Rounded weights, ds;
       dp.clear();
@@ -142,7 +143,7 @@ struct CdnaBackward {
       });
       dq.finished(step);
       step = after, index = (index + 1) % kStages;
-    } while (work.has(step));
+    } while (work.steps.has(step));
     dq.add();
   }
 
@@ -154,7 +155,7 @@ struct CdnaBackward {
     Dv dv;
     dk.clear();
     dv.clear();
-    if (work.has(work.first_step())) attend(params, work, rows, dk, dv, shared);
+    if (const Step first = work.steps.first(params.lists); work.steps.has(first)) attend(params, work, first, rows, dk, dv, shared);
     rows.store_dk(dk);
     rows.store_dv(dv);
   }

@@ -37,24 +37,24 @@ struct CdnaForward {
     Stage stages[Config::kStages];
   };
 
-  // The stages, as a wave sees them while it works on `tile`.
+  // The stages, as a wave sees them while it works on `step`.
   class Ring {
    public:
-    int tile;
+    int step;
 
     DEVICE Ring(const Params& params, const Work& work, Shared& shared)
-        : tile(work.key_tiles.end - 1),
+        : step(work.walk.steps.end - 1),
           stream_(params, work),
           before_(&shared.stages[0]),
           now_(&shared.stages[1]),
           after_(&shared.stages[2]) {
-      value_pages_ = key_pages_ = stream_.pages_of(tile);
-      fetch(*before_, tile - 1);
+      value_pages_ = key_pages_ = stream_.pages_of(step);
+      fetch(*before_, step - 1);
       write(*before_);
-      fetch(*now_, tile - 2);
+      fetch(*now_, step - 2);
       write(*now_);
       if constexpr (Config::kAsync) async_wait<0>();
-      fetch(*after_, tile - 3);
+      fetch(*after_, step - 3);
     }
 
     DEVICE auto keys() const { return before_->keys.rows(); }
@@ -68,14 +68,14 @@ struct CdnaForward {
     }
 
     // Starts those for the stage after that. A direct copy has to wait for the barrier that follows `commit`.
-    DEVICE void fetch() { fetch(*before_, tile - 4); }
+    DEVICE void fetch() { fetch(*before_, step - 4); }
 
     // The same in a product's gaps: each load's address, the load, and at last the look at the block table.
     template <class Gap>
     DEVICE void fetch_in(Gap gap) {
       gap.template share<2 * Stream::loads() + 1>([&](int i) {
         if (i == 2 * Stream::loads())
-          look_up(tile - 4);
+          look_up(step - 4);
         else if (i % 2 == 0)
           pin(source_ = stream_.source(i / 2, key_pages_, value_pages_));
         else
@@ -86,15 +86,15 @@ struct CdnaForward {
     DEVICE void advance() {
       Stage* const oldest = before_;
       before_ = now_, now_ = after_, after_ = oldest;
-      --tile;
+      --step;
     }
 
    private:
     // Tiles past the last one are fetched too, as copies of one live row, which spares the loop a branch.
-    DEVICE void fetch(Stage& stage, int next_key_tile) {
+    DEVICE void fetch(Stage& stage, int next_key_step) {
       stream_.fetch_keys(stage.keys, key_pages_);
       stream_.fetch_values(stage.values, value_pages_);
-      look_up(next_key_tile);
+      look_up(next_key_step);
     }
 
     DEVICE void write(Stage& stage) {
@@ -102,9 +102,9 @@ struct CdnaForward {
       stream_.commit_values(stage.values);
     }
 
-    DEVICE void look_up(int key_tile) {
+    DEVICE void look_up(int key_step) {
       value_pages_ = key_pages_;
-      key_pages_ = stream_.pages_of(key_tile);
+      key_pages_ = stream_.pages_of(key_step);
     }
 
     Stream stream_;
@@ -123,9 +123,9 @@ struct CdnaForward {
   }
 
   // The tiles that only other waves' queries see.
-  static DEVICE void copy_down_to(int tile, Ring& ring) {
+  static DEVICE void copy_down_to(int step, Ring& ring) {
     NO_UNROLL
-    for (; ring.tile >= tile; ring.advance()) {
+    for (; ring.step >= step; ring.advance()) {
       block_sync();
       ring.commit();
       block_sync();
@@ -136,7 +136,7 @@ struct CdnaForward {
   static DEVICE void attend(const Params& params, const Work& work, Rows& rows, Sums& sums, Shared& shared) {
     Operands<Product, kWaveRows, kDepth> queries;
     queries.template load<Config::kHeadDim>([&](int r) { return rows.query_row(r); });
-    const Range own = work.band.keys_of(rows.queries()).tiles(kKeys) & work.key_tiles;
+    const Range own = work.steps_of(rows.queries());
     const bool late = wave_index() >= kWaves / 2;
     Ring ring(params, work, shared);
     block_sync();
@@ -147,7 +147,8 @@ struct CdnaForward {
       // Each product's first operands are read before the barrier or the product that it follows.
       OverlappedProduct<Product, kDepth, Scores> qk;
       OverlappedProduct<Product, kKeys, Sums> pv;
-      rows.begin(ring.tile);
+      rows.begin(ring.step);
+      rows.fetch_bits();
       qk.start(queries, ring.keys());
       NO_UNROLL
       do {
@@ -169,7 +170,8 @@ struct CdnaForward {
         });
         ring.commit();
         if constexpr (!Config::kAsync) ring.fetch();
-        rows.begin(max(ring.tile - 1, own.begin));
+        rows.begin(max(ring.step - 1, own.begin));
+        rows.fetch_bits();
         UNROLL
         for (const auto& operand : weights.operands[0]) pin(operand);
         pin(rows.sum_of_weights(0));  // all of this phase's work is to end in it
@@ -180,9 +182,9 @@ struct CdnaForward {
           gap.reads_ended([&] { qk.start(queries, ring.next_keys()); });
         });
         ring.advance();
-      } while (ring.tile >= own.begin);
+      } while (ring.step >= own.begin);
     }
-    copy_down_to(work.key_tiles.begin, ring);
+    copy_down_to(work.walk.steps.begin, ring);
     if (!late) block_sync();
     if constexpr (Config::kAsync) async_wait<0>();  // the next block may be given this LDS
   }
@@ -193,7 +195,7 @@ struct CdnaForward {
     Rows rows(params, work, wave_index() * kWaveRows);
     Sums sums;
     sums.clear();
-    if (!work.key_tiles.empty()) attend(params, work, rows, sums, shared);
+    if (!work.walk.steps.empty()) attend(params, work, rows, sums, shared);
     rows.normalise(sums, rows.finish());
     rows.store(sums);
   }

@@ -21,7 +21,7 @@ class SlicedRows : public BackwardRows<Config, Scores> {
   static constexpr int kPairs = kRows * kColumns / 2, kSlices = 4 * kPairs;
 
   DEVICE SlicedRows(const AttentionParams& params, const BackwardWork<Config>& work, int first_row)
-      : Base(params, work, first_row), interior_starts_(max(this->interior_.size() - Config::kQueries + 1, 0)) {}
+      : Base(params, work, work.steps, first_row), interior_starts_(max(this->interior_.size() - Config::kQueries + 1, 0)) {}
 
   DEVICE void preload(const Stats& stats) {
     Base::preload(stats);
@@ -36,7 +36,10 @@ class SlicedRows : public BackwardRows<Config, Scores> {
       if constexpr (Base::kLateCapSlope) this->cap_slopes_.set(r, c, logit.cap_slope);
       return score_.allows(place_, r, c) ? logit.value : -kInfinity;
     });
-    const bool edge = u32(place_.first_query - this->interior_.begin) >= interior_starts_;
+    if constexpr (Config::kListed) {
+      if (this->bits_.hides_any()) this->bits_.hide(scores);
+    }
+    const bool edge = !Config::kListed && u32(place_.first_query - this->interior_.begin) >= interior_starts_;
     if (rarely(wave_any(edge | (this->bases_[0] != 0)))) hide_and_subtract_bases(scores, stats);
   }
 
@@ -96,9 +99,8 @@ class SlicedRows : public BackwardRows<Config, Scores> {
     const float unit = score_.unit(), per_unit = fast_reciprocal(unit);
     place_.first_key = opaque(place_.first_key);  // or each row's range is kept in registers for these few tiles
     logits.update([&](float logit, int r, int c) {
-      const Range seeing = work_.band.queries_of_all({place_.key(r), place_.key(r) + 1}) - place_.query(r, 0);
       const float base = across(stats.base, c);
-      if (!seeing.contains(Scores::column_offset(c))) return -kInfinity;
+      if (!this->shows(r, c)) return -kInfinity;
       return base == 0 ? logit : (fused(logit, unit, 0) - base) * per_unit;
     });
   }

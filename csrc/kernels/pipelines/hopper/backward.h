@@ -33,7 +33,7 @@ class BackwardGroup {
 
   // What the registers have room for beside S: dP, unless a bias or mask takes its place; and P, so that dV runs under
   // the making of dS.
-  static constexpr bool kPairwise = kPresent<typename Config::Bias> || kPresent<typename Config::Mask>;
+  static constexpr bool kPairwise = kPresent<typename Config::Bias> || (kPresent<typename Config::Mask> && !Config::kListed);
   static constexpr bool kEarlyDv = kQueries == kGroupRows;
   static constexpr bool kEarlyDp = kMakesDk && !kCramped && !(kMakesBoth && kPairwise);
 
@@ -54,29 +54,29 @@ class BackwardGroup {
 
   DEVICE void consume() {
     shared_.queue.for_each([&](const Work& work) {
-      Rows rows(params_, work, group_row() + wave_row());
+      const HeadWalks<Config> steps = work.steps.uniform();
+      Rows rows(params_, work, steps, group_row() + wave_row());
       Gradients sums;
       sums.dk.clear();
       sums.dv.clear();
-      const Range tiles = wave_uniform(work.query_tiles);
-      if (!tiles.empty()) stream(work, wave_uniform(work.heads), tiles, rows, sums);
+      if (const Step first = steps.first(params_.lists); steps.has(first)) stream(work, steps, first, rows, sums);
       if constexpr (kMakesDk) rows.store_dk(sums.dk);
       if constexpr (kMakesDv) rows.store_dv(sums.dv);
     });
   }
 
  private:
-  DEVICE void stream(const Work& work, Range heads, Range tiles, Rows& rows, Gradients& sums) {
+  DEVICE void stream(const Work& work, const HeadWalks<Config>& steps, Step step, Rows& rows, Gradients& sums) {
     const int live_queries = wave_uniform(work.band.queries);
     first_slot_ = wave_uniform(work.first_slot);
-    take_queries(rows, count_);
+    take_queries(rows, step, count_);
     shared_.key_channel.wait(key_count_);
     clear_rows_outside(wave_uniform(work.band.live_keys() - work.first_key), kKeys, shared_.keys, shared_.values);
 
-    Step before{-1, 0};
+    Step before{{}, -1};
     NO_UNROLL
-    for (Step step = Step::first(heads, tiles); step.head < heads.end; ++count_) {
-      const Step next = step.after(tiles);
+    for (; steps.has(step); ++count_) {
+      const Step next = steps.after(params_.lists, step);
       const u32 stage = shared_.query_channel.stage(count_);
       clear_rows_outside({0, live_queries - step.first_query()}, kQueries, shared_.queries[stage], shared_.dout[stage]);
       Rounded weights, ds;
@@ -94,7 +94,7 @@ class BackwardGroup {
         } else {
           proxy_fence();  // for its reads of the statistics, which `publish_ds` otherwise covers
         }
-        if (next.head < heads.end) take_queries(rows, count_ + 1);
+        if (steps.has(next)) take_queries(rows, next, count_ + 1);
       };
       auto end_products = [&] {
         wait_for_products<0>();
@@ -167,9 +167,9 @@ class BackwardGroup {
     if constexpr (!kEarlyDv) start_dv();
   }
 
-  // A wave's reads of shared memory queue behind its atomics, so what a step needs from there is asked for before the
-  // atomics of the step before.
-  DEVICE void take_queries(Rows& rows, u32 count) {
+  // A wave's reads queue behind its atomics, so what a step needs is asked for before the atomics of the step before.
+  DEVICE void take_queries(Rows& rows, Step step, u32 count) {
+    rows.fetch_bits(step);
     shared_.query_channel.wait(count);
     rows.preload(shared_.stats[shared_.query_channel.stage(count)]);
   }

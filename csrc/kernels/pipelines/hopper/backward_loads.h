@@ -50,12 +50,13 @@ struct BackwardBuffers {
   DEVICE void load(const HopperParams& params) {
     u32 key_count = 0, count = 0;
     queue.for_each([&](const Work& work) {
-      const Range heads = wave_uniform(work.heads), tiles = wave_uniform(work.query_tiles);
+      const TileLists& lists = params.attention.lists;
+      const HeadWalks<Config> steps = work.steps.uniform();
       const int first = wave_uniform(work.sequence.queries.first), entry = wave_uniform(work.sequence.queries.entry);
       const int first_slot = wave_uniform(work.first_slot);
       const u32 first_count = count;
       NO_UNROLL
-      for (Step step = Step::first(heads, tiles); step.head < heads.end; step = step.after(tiles), ++count) {
+      for (Step step = steps.first(lists); steps.has(step); step = steps.after(lists, step), ++count) {
         const u32 stage = query_channel.stage(count);
         Barrier& full = query_channel.reserve(count);
         if (lane_index() == 0) {
@@ -76,10 +77,11 @@ struct BackwardBuffers {
   DEVICE void order_dq(const AttentionParams& params, u32 wave) {
     u32 count = 0;
     queue.for_each([&](const Work& work) {
+      const TileLists& lists = params.lists;
       NO_UNROLL
-      for (Step step = work.first_step(); work.has(step); step = work.after(step), ++count) {
+      for (Step step = work.steps.first(lists); work.steps.has(step); step = work.steps.after(lists, step), ++count) {
         if (semaphore_channel.stage(count) != wave) continue;
-        const Semaphore semaphore{Workspace<Config>(params, work.slot(step), step.head).semaphores(), work.turn(step)};
+        const Semaphore semaphore{Workspace<Config>(params, work.slot(step), step.head).semaphores(), work.turn(lists, step)};
         semaphore.acquire();
         semaphore_channel.publish(count);
         semaphore_channel.reserve(count + kSemaphoreWaves);

@@ -54,37 +54,37 @@ class HopperForward {
       Rows rows(params_.attention, work, first_row_);
       Sums sums;
       sums.clear();
-      const Range tiles = wave_uniform(work.key_tiles);
-      const Range own =
-          tiles & wave_uniform(work.band.keys_of(work.queries_of_rows(group_ * kGroupRows, kGroupRows)).tiles(kKeys));
-      if (!tiles.empty()) shared_.query_channel.wait(query_count_);
+      const Range steps = wave_uniform(work.walk.steps);
+      const Range own = wave_uniform(work.steps_of(work.queries_of_rows(group_ * kGroupRows, kGroupRows)));
+      if (!steps.empty()) shared_.query_channel.wait(query_count_);
       if (own.empty()) {
-        if (!tiles.empty()) shared_.query_channel.release(query_count_++);
-        skip(tiles.size(), false);
+        if (!steps.empty()) shared_.query_channel.release(query_count_++);
+        skip(steps.size(), false);
         rows.normalise(sums, rows.finish());
       } else {
-        skip(tiles.end - own.end);
+        skip(steps.end - own.end);
         rows.normalise(sums, attend(work, own, rows, sums));
-        skip(own.begin - tiles.begin);
+        skip(own.begin - steps.begin);
       }
       store(work, rows, sums);
     });
   }
 
-  DEVICE auto attend(const Work& work, Range tiles, Rows& rows, Sums& sums) {
-    const Range live = wave_uniform(work.band.live_keys());
+  DEVICE auto attend(const Work& work, Range steps, Rows& rows, Sums& sums) {
+    const Range live = wave_uniform(work.live_keys_by_step());
     Scores scores;
     Weights weights;
     auto round_weights = [&] { weights.round([&](int r, int c) { return scores(r, c); }); };
-    int tile = tiles.end - 1;
+    int step = steps.end - 1;
     // ptxas moves a wgmma wait up as far as it can, and this branch is also what keeps the softmax above one.
-    auto look_ahead = [&](int next_tile, u32 next_count) {
-      if (next_tile < tiles.begin) return release_queries();
-      rows.begin(next_tile);
+    auto look_ahead = [&](int next_step, u32 next_count) {
+      if (next_step < steps.begin) return release_queries();
+      rows.begin(next_step);
       shared_.key_channel.wait(next_count);
     };
 
-    rows.begin(tile);
+    rows.begin(step);
+    rows.fetch_bits();
     auto queries = take_queries();
     shared_.key_channel.wait(count_);
     start_scores(scores, queries, count_);
@@ -92,12 +92,13 @@ class HopperForward {
     wait_for_products<0>(scores);
     shared_.key_channel.release(count_);
     rows.weigh(scores);
-    look_ahead(tile - 1, count_ + 1);
+    look_ahead(step - 1, count_ + 1);
     round_weights();
 
     NO_UNROLL
-    for (; tile > tiles.begin; --tile, ++count_) {
-      clear_dead_values(live, tile);
+    for (; step > steps.begin; --step, ++count_) {
+      rows.fetch_bits();
+      clear_dead_values(live, step);
       ping_pong_wait();
       start_scores(scores, queries, count_ + 1);
       start_sums(sums, weights);
@@ -108,7 +109,7 @@ class HopperForward {
       if (!kReleasesKeysLate) shared_.key_channel.release(count_ + 1);
       rows.weigh(scores);
       pin(scores);
-      look_ahead(tile - 2, count_ + 2);
+      look_ahead(step - 2, count_ + 2);
 
       wait_for_products<0>(sums, weights);
       if (kReleasesKeysLate) shared_.key_channel.release(count_ + 1);
@@ -117,7 +118,7 @@ class HopperForward {
       rows.rescale(sums);
     }
 
-    clear_dead_values(live, tile);
+    clear_dead_values(live, step);
     start_sums(sums, weights);
     const auto normalisers = rows.finish();
     wait_for_products<0>(sums, weights);
@@ -127,9 +128,9 @@ class HopperForward {
   }
 
   // Lets tiles go by that only other warpgroups see. An item's first tile is outside the ping-pong.
-  DEVICE void skip(int tiles, bool first_in_ping_pong = true) {
+  DEVICE void skip(int steps, bool first_in_ping_pong = true) {
     NO_UNROLL
-    for (int i = 0; i < tiles; ++i, ++count_) {
+    for (int i = 0; i < steps; ++i, ++count_) {
       shared_.key_channel.wait(count_);
       shared_.key_channel.release(count_);
       if (i > 0 || first_in_ping_pong) ping_pong_wait(), ping_pong_arrive();
@@ -174,10 +175,10 @@ class HopperForward {
   }
 
   // Each warpgroup clears all of the dead rows, and so waits for no other.
-  DEVICE void clear_dead_values(Range live, int tile) {
-    if (kWidens || !rarely(!live.contains(Shared::keys_of(tile)))) return;
+  DEVICE void clear_dead_values(Range live, int step) {
+    if (kWidens || !rarely(!live.contains(Shared::keys_of(step)))) return;
     value_channel().wait(count_);
-    shared_.values[value_channel().stage(count_)].clear_rows_outside(live - tile * kKeys,
+    shared_.values[value_channel().stage(count_)].clear_rows_outside(live - step * kKeys,
                                                                      thread_index() % kGroupThreads, kGroupThreads);
     proxy_fence();
     named_sync(kGroupBarriers + group_, kGroupThreads);

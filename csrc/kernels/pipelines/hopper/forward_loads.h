@@ -42,13 +42,13 @@ struct ForwardBuffers {
   DEVICE void load(const HopperParams& params) {
     u32 query_count = 0, count = 0;
     queue.for_each([&](const Work& work) {
-      const Range tiles = wave_uniform(work.key_tiles);
+      const Range steps = wave_uniform(work.walk.steps);
       // Drawing and finding an item take about as long as 256 keys do.
-      const int asks_at = min(tiles.begin + 256 / kKeys + kStages, tiles.end);
-      if (asks_at == tiles.end && lane_index() == 0) queue.ask_for_more();
-      if (tiles.empty()) return;
-      const Pieces pieces(params, work, tiles);
-      Piece piece = pieces.find(tiles.end - 1), next = pieces.find(tiles.end - 2);
+      const int asks_at = min(steps.begin + 256 / kKeys + kStages, steps.end);
+      if (asks_at == steps.end && lane_index() == 0) queue.ask_for_more();
+      if (steps.empty()) return;
+      Pieces pieces(params, work, steps);
+      Piece piece = pieces.find(steps.end - 1), next = pieces.find(steps.end - 2);
       pieces.load(keys, key_channel, params.k, piece, count);
       Barrier& full = query_channel.reserve(query_count++);
       if (lane_index() == 0) {
@@ -57,10 +57,10 @@ struct ForwardBuffers {
         queries.load(params.q, full, work.head, span.first + work.first_query, span.entry);
       }
       NO_UNROLL
-      for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ++count) {
-        if (tile == asks_at && lane_index() == 0) queue.ask_for_more();
-        const Piece after_next = pieces.find(tile - 2);  // early, since a page's number is a load away
-        if (tile > tiles.begin) pieces.load(keys, key_channel, params.k, next, count + 1);
+      for (int step = steps.end - 1; step >= steps.begin; --step, ++count) {
+        if (step == asks_at && lane_index() == 0) queue.ask_for_more();
+        const Piece after_next = pieces.find(step - 2);  // early, since a page's number is a load away
+        if (step > steps.begin) pieces.load(keys, key_channel, params.k, next, count + 1);
         pieces.load(values, value_channel, params.v, piece, count);
         piece = next;
         next = after_next;
@@ -71,12 +71,12 @@ struct ForwardBuffers {
   DEVICE void widen_values(int wave) {
     u32 count = 0;
     queue.for_each([&](const Work& work) {
-      const Range tiles = wave_uniform(work.key_tiles), live = wave_uniform(work.band.live_keys());
+      const Range steps = wave_uniform(work.walk.steps), live = wave_uniform(work.live_keys_by_step());
       NO_UNROLL
-      for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ++count) {
+      for (int step = steps.end - 1; step >= steps.begin; --step, ++count) {
         value_channel.wait(count);
         wide_channel.reserve(count);
-        widen(values[value_channel.stage(count)], wide_values[wide_channel.stage(count)], live - tile * kKeys, wave);
+        widen(values[value_channel.stage(count)], wide_values[wide_channel.stage(count)], live - step * kKeys, wave);
         proxy_fence();
         wave_sync();
         wide_channel.publish(count);
@@ -85,7 +85,7 @@ struct ForwardBuffers {
     });
   }
 
-  static DEVICE Range keys_of(int tile) { return {tile * kKeys, (tile + 1) * kKeys}; }
+  static DEVICE Range keys_of(int step) { return {step * kKeys, (step + 1) * kKeys}; }
 
  private:
   struct Piece {
@@ -95,15 +95,16 @@ struct ForwardBuffers {
   // A tile is one piece to TMA, or with pages, one for each of several lanes.
   class Pieces {
    public:
-    DEVICE Pieces(const HopperParams& params, const Work& work, Range tiles)
+    DEVICE Pieces(const HopperParams& params, const Work& work, Range steps)
         : params_(params),
           first_{wave_uniform(work.sequence.keys.entry), wave_uniform(work.sequence.keys.first)},
           head_(wave_uniform(work.kv_head)),
           row_(Config::kPaged ? lane_index() * params.keys_per_load : 0),
-          wanted_(work.band.live_keys() & Range{tiles.begin * kKeys, tiles.end * kKeys}) {}
+          wanted_(work.band.live_keys() & Range{steps.begin * kKeys, Config::kListed ? kUnlimited : steps.end * kKeys}),
+          walker_(params.attention.lists, work.walk) {}
 
-    DEVICE Piece find(int tile) const {
-      const int key = tile * kKeys + row_;
+    DEVICE Piece find(int step) {
+      const int key = walker_.take(step).tile * kKeys + row_;
       if constexpr (!Config::kPaged) return {first_.entry, first_.token + key};
       // A page that does not exist reads as zeros, and stands in for those with no live key.
       if (row_ >= kKeys || (wanted_ & Range{key, key + params_.keys_per_load}).empty()) return {-1, 0};
@@ -125,6 +126,7 @@ struct ForwardBuffers {
     Piece first_;
     int head_, row_;
     Range wanted_;
+    Walker<Config::kListed> walker_;
   };
 
   // Dead rows become zeros. A lane keeps one place in every eight rows of a panel, and so one swizzle; the lanes that

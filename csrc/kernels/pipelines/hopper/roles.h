@@ -141,6 +141,4 @@ struct Roles {
   }
 };
 
-DEVICE Range wave_uniform(Range range) { return {wave_uniform(range.begin), wave_uniform(range.end)}; }
-
 }  // namespace flash_ck

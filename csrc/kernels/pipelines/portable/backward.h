@@ -29,7 +29,8 @@ struct PortableBackward {
                             Shared& shared) {
     const Workspace<Config> workspace(params, work.slot(step), step.head);
     const int wave = wave_index();
-    if constexpr (Config::kDeterministic) Semaphore{workspace.semaphores() + wave, work.turn(step)}.acquire();
+    const Semaphore semaphore{workspace.semaphores() + wave, Config::kDeterministic ? work.turn(params.lists, step) : 0};
+    if constexpr (Config::kDeterministic) semaphore.acquire();
     UNROLL
     for (int i = 0; i < Tiles::kWaveParts; ++i) {
       const int part = i * kWaves + wave;
@@ -40,20 +41,21 @@ struct PortableBackward {
                                resident.key_columns(i, Tiles::part_column(part)));
       workspace.dq().add(dq, Tiles::part_row(part), Tiles::part_column(part));
     }
-    if constexpr (Config::kDeterministic) Semaphore{workspace.semaphores() + wave, work.turn(step)}.release();
+    if constexpr (Config::kDeterministic) semaphore.release();
   }
 
   static DEVICE void run(const Params& params, Shared& shared) {
     const Work work = Work::find(params, Tiles::own_item(params, shared));
     if (!work.exists()) return;
     const int first_row = wave_index() / kSharers * kWaveRows, sharer = wave_index() % kSharers;
-    Rows rows(params, work, first_row);
+    Rows rows(params, work, work.steps, first_row);
     Fragment<Config::kBlockSize, kWaveRows, kDepth / kSharers> dk;
     Fragment<Config::kBlockSize, kWaveRows, kWidth / kSharers> dv;
     dk.clear();
     dv.clear();
 
-    if (Step step = work.first_step(); work.has(step)) {
+    if (Step step = work.steps.first(params.lists); work.steps.has(step)) {
+      rows.fetch_bits(step);
       const Resident resident(Tiles::key_rows(params.k, work), Tiles::key_rows(params.v, work), work.first_key,
                               first_row, shared);
       // An asynchronous copy into the only stage has to wait until the stage has been read.
@@ -65,12 +67,13 @@ struct PortableBackward {
       if constexpr (kCommitsEarly) stream.commit(shared.stages[0]);
 
       NO_UNROLL
-      for (u32 index = 0; work.has(step); step = work.after(step), index = (index + 1) % kStages) {
+      for (u32 index = 0; work.steps.has(step); index = (index + 1) % kStages) {
+        const Step after = work.steps.after(params.lists, step);
         Stage &stage = shared.stages[index], &next = shared.stages[(index + 1) % kStages];
         if constexpr (Config::kOnDemand) stream.fetch(step, stage);
         if constexpr (!kCommitsEarly) stream.commit(stage);
         block_sync();
-        if constexpr (kFetchesEarly) stream.fetch(work.after(step), next);
+        if constexpr (kFetchesEarly) stream.fetch(after, next);
 
         rows.preload(stage.stats);
         rows.begin(step);
@@ -89,10 +92,12 @@ struct PortableBackward {
         rounded.round([&](int r, int c) { return ds(r, c); });
         multiply<Product, kQueries>(dk, rounded, stage.queries.columns(sharer * dk.kColumns));
 
+        rows.fetch_bits(after);
         block_sync();
-        if constexpr (kFetchesLate) stream.fetch(work.after(step), next);
+        if constexpr (kFetchesLate) stream.fetch(after, next);
         if constexpr (kCommitsEarly) stream.commit(next);
         add_dq(params, work, step, resident, shared);
+        step = after;
       }
     }
     rows.store_dk(dk, sharer * dk.kColumns);

@@ -48,9 +48,9 @@ struct PortableForward {
     DEVICE Stream(const Params& params, const Work& work, Shared& shared)
         : work_(work), shared_(shared), stream_(params, work) {}
 
-    DEVICE void fetch(int tile, int stage) {
-      if (kAhead == 0 || tile >= work_.key_tiles.begin) stream_.fetch(shared_.keys[stage], shared_.values[stage], tile);
-      if constexpr (kRefills) next_pages_ = stream_.pages_of(tile - 1);
+    DEVICE void fetch(int step, int stage) {
+      if (kAhead == 0 || step >= work_.walk.steps.begin) stream_.fetch(shared_.keys[stage], shared_.values[stage], step);
+      if constexpr (kRefills) next_pages_ = stream_.pages_of(step - 1);
       if constexpr (Config::kAsync) async_commit();
     }
 
@@ -61,9 +61,9 @@ struct PortableForward {
     }
 
     // Commits a tile and fetches the next, whose pages are known by now.
-    DEVICE void refill(int tile, int stage) {
+    DEVICE void refill(int step, int stage) {
       const auto pages = next_pages_;
-      next_pages_ = stream_.pages_of(tile - 2);
+      next_pages_ = stream_.pages_of(step - 2);
       stream_.commit_keys(shared_.keys[stage]);
       stream_.fetch_keys(shared_.keys[stage], pages);
       schedule_fence();
@@ -76,7 +76,7 @@ struct PortableForward {
     Shared& shared_;
     KeyStream<Config> stream_;
     typename KeyStream<Config>::Pages next_pages_;
-    static_assert(kAhead <= 1 || !KeyStream<Config>::kStaged, "registers hold one tile");
+    static_assert(kAhead <= 1 || !KeyStream<Config>::kStaged, "registers hold one step");
   };
 
   static DEVICE auto load_queries(const Params& params, const Work& work, const Rows& rows, Shared& shared) {
@@ -108,24 +108,25 @@ struct PortableForward {
 
   static DEVICE void attend(const Params& params, const Work& work, Rows& rows, Sums& sums, Shared& shared) {
     const auto queries = load_queries(params, work, rows, shared);
-    const Range own_tiles = work.band.keys_of(rows.queries()).tiles(kKeys);
-    const int last = work.key_tiles.end - 1;
+    const Range own = work.steps_of(rows.queries());
+    const int last = work.walk.steps.end - 1;
     Stream stream(params, work, shared);
     UNROLL
     for (int i = 0; i < kAhead; ++i) stream.fetch(last - i, i);
 
     NO_UNROLL
-    for (int tile = last, stage = 0; tile >= work.key_tiles.begin; --tile, stage = (stage + 1u) % kStages) {
-      if constexpr (kAhead == 0) stream.fetch(tile, stage);
+    for (int step = last, stage = 0; step >= work.walk.steps.begin; --step, stage = (stage + 1u) % kStages) {
+      if constexpr (kAhead == 0) stream.fetch(step, stage);
       if constexpr (kRefills)
-        stream.refill(tile, stage);
+        stream.refill(step, stage);
       else
         stream.commit(stage);
       block_sync();
-      if constexpr (kAhead > 0 && !kRefills) stream.fetch(tile - kAhead, (stage + u32(kAhead)) % kStages);
+      if constexpr (kAhead > 0 && !kRefills) stream.fetch(step - kAhead, (stage + u32(kAhead)) % kStages);
 
-      if (own_tiles.contains(tile)) {
-        rows.begin(tile);
+      if (own.contains(step)) {
+        rows.begin(step);
+        rows.fetch_bits();
         rows.draw();
         Scores scores;
         scores.clear();
@@ -148,7 +149,7 @@ struct PortableForward {
     Rows rows(params, work, wave_index() * kWaveRows);
     Sums sums;
     sums.clear();
-    if (!work.key_tiles.empty()) attend(params, work, rows, sums, shared);
+    if (!work.walk.steps.empty()) attend(params, work, rows, sums, shared);
     rows.normalise(sums, rows.finish());
     rows.store(sums);
   }
