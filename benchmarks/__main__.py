@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--quick",
         action="store_true",
-        help="fewer and shorter timings, and no aiter, fa3, fa4 or flex unless they are named",
+        help="fewer and shorter timings, and no aiter, FlashAttention-3, -4 or flex unless they are named",
     )
     add("--tiny", action="store_true", help="run everything once at a tiny size, on the CPU if there is no GPU")
     add("--list", action="store_true", help="print the chosen cases, and run nothing")

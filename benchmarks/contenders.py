@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flash_ck
-from benchmarks.masks import MaskMod
+from benchmarks.masks import Pattern
 from benchmarks.workloads import Inputs, Workload
 
 Call = Callable[[], Tensor]
@@ -48,7 +48,8 @@ def _flash_call(dense: Any, varlen: Any, work: Workload, x: Inputs, **options: A
 
 
 def _train(work: Workload, x: Inputs, **options: Any) -> Call:
-    options = {"alibi_slopes": x.slopes, "attn_mask": x.mask, "mask_mod": x.mask_mod} | options
+    mods = {"mask_mod": x.pattern and x.pattern.mask_mod, "score_mod": _table_mod(work, x)}
+    options = {"alibi_slopes": x.slopes, "attn_mask": x.mask} | mods | options
     return _flash_call(flash_ck.flash_attn_func, flash_ck.flash_attn_varlen_func, work, x, **options)
 
 
@@ -100,6 +101,13 @@ def _alibi_mod(x: Inputs) -> Callable[..., Tensor]:
     return lambda score, batch, head, query, key: score - slopes[head] * torch.abs(query - key)
 
 
+def _table_mod(work: Workload, x: Inputs) -> Callable[..., Tensor] | None:
+    if (table := x.table) is None:
+        return None
+    keys = work.keys
+    return lambda score, batch, head, query, key: score + table[head, query - key + keys]
+
+
 def _heads_first(x: Inputs) -> tuple[Tensor, Tensor, Tensor]:
     return x.q.transpose(1, 2), x.k.transpose(1, 2), x.v.transpose(1, 2)
 
@@ -147,6 +155,32 @@ def _fa4(work: Workload, x: Inputs) -> Call:
     return lambda: call()[0]
 
 
+def _fa4_sparse(work: Workload, x: Inputs) -> Call:
+    """Its block-sparse kernels, on the lists that FlexAttention is given."""
+    import cutlass  # type: ignore[import-not-found]
+    from flash_attn.cute import flash_attn_func, utils
+    from flash_attn.cute.block_sparsity import BlockSparseTensorsTorch
+
+    blocks = _block_mask(work, x)
+    by_query, by_key = (
+        BlockSparseTensorsTorch(
+            *(getattr(blocks, f"{kind}{side}_{part}") for kind in ("", "full_") for part in ("num_blocks", "indices")),
+            block_size=blocks.BLOCK_SIZE,
+        )
+        for side in ("kv", "q")
+    )
+    shows, tables = _pattern(work, x)
+
+    def mask_mod(batch: Any, head: Any, query: Any, key: Any, lengths: Any, tables: Any) -> Any:
+        return utils.scalar_to_ssa(cutlass.Boolean(shows(tables, batch[0], query[0], key[0])), cutlass.Boolean)
+
+    options = {"block_sparse_tensors": by_query, "block_sparse_tensors_bwd": by_key}
+    if blocks.kv_num_blocks.any():
+        aux = [table.view(torch.uint8) if table.dtype == torch.bool else table for table in tables]
+        options |= {"mask_mod": mask_mod, "aux_tensors": aux or None}
+    return lambda: flash_attn_func(x.q, x.k, x.v, **options)[0]
+
+
 def _flash_attn(work: Workload, x: Inputs) -> Call:
     import flash_attn
 
@@ -177,26 +211,26 @@ def _compiled_flex() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=False)
 
 
-def _as_mask_mod(work: Workload, x: Inputs) -> MaskMod | None:
+def _pattern(work: Workload, x: Inputs) -> Pattern:
     if x.mask is not None:
         seen = x.mask.expand(-1, -1, work.queries, -1)
-        return lambda batch, head, query, key: seen[batch, 0, query, key]
-    if work.causal:
-        window = work.window or work.keys
-        return lambda batch, head, query, key: (key <= query) & (query - key <= window)
-    return x.mask_mod
+        return Pattern(lambda tables, batch, query, key: tables[0][batch, 0, query, key], [seen])
+    window = work.window or work.keys
+    return x.pattern or Pattern(lambda tables, batch, query, key: (key <= query) & (query - key <= window))
 
 
 def _block_mask(work: Workload, x: Inputs) -> Any:
     """It is built beforehand, and not timed."""
     from torch.nn.attention.flex_attention import create_block_mask
 
-    mask_mod, batch = _as_mask_mod(work, x), None if x.mask is None else work.batch
-    return mask_mod and create_block_mask(mask_mod, batch, None, work.queries, work.keys, x.q.device)
+    if x.mask is None and x.pattern is None and not work.causal:
+        return None
+    batch = None if x.mask is None else work.batch
+    return create_block_mask(_pattern(work, x).mask_mod, batch, None, work.queries, work.keys, x.q.device)
 
 
 def _flex(work: Workload, x: Inputs) -> Call:
-    score_mod = _alibi_mod(x) if work.alibi else None
+    score_mod = _alibi_mod(x) if work.alibi else _table_mod(work, x)
     if (bias := x.bias) is not None:
         score_mod = lambda score, batch, head, query, key: score + bias[0, head, query, key]  # noqa: E731
     options = {"score_mod": score_mod, "block_mask": _block_mask(work, x), "enable_gqa": work.heads != work.kv_heads}
@@ -244,6 +278,7 @@ CONTENDERS = {
     "aiter": Contender(_aiter, slow_start=True),
     "fa3": Contender(_fa3, slow_start=True),
     "fa4": Contender(_fa4, slow_start=True),
+    "fa4_sparse": Contender(_fa4_sparse, slow_start=True),
     "flex": Contender(_flex, heads_first=True, slow_start=True),
     "copy": Contender(_copy, attends=False),
 }

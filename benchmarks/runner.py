@@ -42,7 +42,7 @@ def _prepare(
 ) -> Callable[[], Tensor | Sequence[Tensor]]:
     if direction == "fwd":
         return contender.bind(work, x)
-    trained = ["q", "k", "v", *(["bias"] if work.bias == "trained" else [])]
+    trained = ["q", "k", "v", *(["bias"] if work.bias == "trained" else []), *(["table"] if work.table else [])]
     leaves = {name: getattr(x, name).detach().requires_grad_() for name in trained}
     call = contender.bind(work, replace(x, **leaves))
     if not contender.attends:

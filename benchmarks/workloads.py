@@ -34,6 +34,7 @@ class Workload:
     alibi: bool = False
     bias: Literal["fixed", "trained"] | None = None  # of shape (1, heads, queries, keys)
     mask: str | None = None  # of masks.PATTERNS
+    table: bool = False  # a learned score for each head and distance
     mask_as_tensor: bool = False  # of shape (batch, 1, queries, keys), and not as a function
     # Lengths are drawn evenly from this up. Varlen then has `batch` sequences; dense hides its padding by a mask.
     shortest: int | None = None
@@ -108,7 +109,8 @@ class Inputs:
     dout: Tensor
     bias: Tensor | None
     mask: Tensor | None
-    mask_mod: masks.MaskMod | None
+    pattern: masks.Pattern | None
+    table: Tensor | None
     slopes: Tensor | None
     descale: Tensor | None
     cu_seqlens: Tensor  # of the queries
@@ -138,10 +140,10 @@ def random_inputs(work: Workload, device: torch.device) -> Inputs:
     if work.page_size:
         k_shape = (work.batch * work.keys // work.page_size, work.page_size)
         block_table = torch.randperm(k_shape[0], generator=generator, device=device).int().view(work.batch, -1)
-    mask, mask_mod = None, masks.PATTERNS[work.mask](work.keys, device) if work.mask else None
-    if mask_mod and work.mask_as_tensor:
-        seen = masks.evaluate(mask_mod, torch.arange(work.queries, device=device), work.keys)
-        mask, mask_mod = seen.repeat(work.batch, 1, 1, 1), None
+    mask, pattern = None, masks.PATTERNS[work.mask](work.keys, device) if work.mask else None
+    if pattern and work.mask_as_tensor:
+        seen = pattern.evaluate(torch.arange(work.queries, device=device), work.keys)
+        mask, pattern = seen.repeat(work.batch, 1, 1, 1), None
     elif work.shortest and work.layout == "dense":
         mask = torch.arange(work.keys, device=device) < integers(list(keys)).view(-1, 1, 1, 1)
     bias_columns = -(-work.keys // 8) * 8  # PyTorch's memory-efficient kernel needs aligned rows
@@ -152,7 +154,8 @@ def random_inputs(work: Workload, device: torch.device) -> Inputs:
         dout=normal(*q_shape, work.heads, work.value_dim),
         bias=normal(1, work.heads, work.queries, bias_columns)[..., : work.keys] if work.bias else None,
         mask=mask,
-        mask_mod=mask_mod,
+        pattern=pattern,
+        table=normal(work.heads, work.queries + work.keys).float() if work.table else None,
         slopes=torch.logspace(-8 / work.heads, -8, work.heads, base=2, device=device) if work.alibi else None,
         descale=torch.ones((), device=device) if work.fp8 else None,
         cu_seqlens=integers([0, *itertools.accumulate(queries)]),

@@ -33,6 +33,7 @@ QUICK_FAMILIES = {  # other tests compile most of their kernels
     "training": Family(group=2),
     "cache": Family(use="cache", tiles="decode", group=3, splits=True, rotary=(16, True)),
     "pages": Family(use="pages", group=2),
+    "blocks": Family(group=2, tiles="long", mask="bool", blocks=True),
 }
 SETTINGS = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
@@ -43,6 +44,20 @@ def score_mod(score, b, h, q_idx, kv_idx):
 
 def mask_mod(b, h, q_idx, kv_idx):
     return (q_idx + kv_idx + h) % 5 != 1
+
+
+def blocks_mod(b, h, q_idx, kv_idx):
+    return ((q_idx // 90 + kv_idx // 140 + b + h // 2) % 3 == 1) | ((q_idx - kv_idx).abs() < 20)
+
+
+def drawn_mask(host, shape, of_blocks):
+    """A block, of any size, is hidden, shown or speckled."""
+    speckled = host.rand(*shape) < 0.7
+    if not of_blocks:
+        return speckled
+    rows, columns = (torch.arange(size) // int(torch.randint(16, 260, ())) for size in shape[2:])
+    kinds = torch.randint(5, (*shape[:2], len(rows), len(columns)))[:, :, rows[:, None], columns]
+    return torch.where(kinds == 0, speckled, kinds > 2)
 
 
 def unrotated(q, starts, capacity, options, pairs, interleaved):
@@ -111,13 +126,13 @@ def inputs(host, case, fp8):
     if family.bias:
         options["bias"] = host.randn(*case.pairwise["bias"], dtype=getattr(torch, family.bias))
     if family.mask:
-        options["attn_mask"] = (host.rand(*case.pairwise["attn_mask"]) < 0.7).to(getattr(torch, family.mask))
+        options["attn_mask"] = drawn_mask(host, case.pairwise["attn_mask"], family.blocks).to(getattr(torch, family.mask))
     if "alibi" in family.features:
         options["alibi_slopes"] = host.rand(*(batch, heads)[case.seed % 2 :]) / 8
     if "sink" in family.features:
         options["learnable_sink"] = 2 * host.randn(heads, dtype=torch.float32)
     if "mods" in family.features:
-        options |= {"score_mod": score_mod, "mask_mod": mask_mod}
+        options |= {"score_mod": score_mod, "mask_mod": blocks_mod if family.blocks else mask_mod}
     return tensors.values(), options
 
 

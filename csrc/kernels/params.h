@@ -48,6 +48,7 @@ struct Captured {
   const void* data;
   i64 strides[kMaxAxes];
   int sizes[kMaxAxes];
+  float* gradient;  // contiguous, and added to, if the backward pass is to make one
 };
 
 // The least and the greatest value that a part of a mask function takes in a tile.
@@ -109,6 +110,7 @@ struct AttentionParams {
 
   Captured captured[Captured::kMaxTensors];
   TileLists lists;
+  float* max_logits;  // laid out like `lse`, for a kernel that finds them
 };
 
 // A descriptor for TMA, as the driver encodes it.
@@ -125,6 +127,7 @@ struct HopperParams {
 struct CombineParams {
   View out_partial, lse_partial, out, lse;
   float *remainder_partial, *lse_remainder;  // optional, and laid out like the LSEs
+  float *max_partial, *max_logits;  // likewise
   Sequences queries;
   int batch, heads, splits;
   int log2_split_lanes;  // of the threads that share a row's splits out

@@ -1,4 +1,4 @@
-"""The derivative of an expression with respect to the score, in forward mode. Kinks are treated as PyTorch does."""
+"""The derivatives of an expression, by the score and by what it loads. Kinks are treated as PyTorch does."""
 
 import math
 from collections.abc import Callable
@@ -51,6 +51,7 @@ def _chained(partial: Node, slope: Node) -> Node:
 
 
 def slope_of(result: Node, score: Node) -> Node:
+    """In forward mode."""
     slopes = {score: _ONE}
     for y in in_order([result]):
         if y.kind != Kind.FLOAT or not any(x in slopes for x in y.operands):
@@ -63,3 +64,21 @@ def slope_of(result: Node, score: Node) -> Node:
             first, *others = (_chained(node(partial), slopes[x]) for x, partial in partials if x in slopes)
             slopes[y] = sum(others, first)
     return slopes.get(result, _ZERO)
+
+
+def slopes_by_loads(result: Node) -> dict[Node, Node]:
+    """In reverse mode, since there may be many. A load that the result does not follow smoothly is left out."""
+    slopes = {result: _ONE}
+    for y in reversed(in_order([result])):
+        if y not in slopes or y.kind != Kind.FLOAT:
+            continue
+        shares = []
+        if y.primitive == "where":
+            condition, a, b = y.operands
+            shares = [(a, where(condition, slopes[y], 0.0)), (b, where(condition, 0.0, slopes[y]))]
+        elif y.primitive in _PARTIALS:
+            partials = zip(y.operands, _PARTIALS[y.primitive](y, *y.operands), strict=True)
+            shares = [(x, _chained(node(partial), slopes[y])) for x, partial in partials]
+        for x, share in shares:
+            slopes[x] = slopes[x] + share if x in slopes else share
+    return {x: slope for x, slope in slopes.items() if x.primitive == "load"}

@@ -52,11 +52,9 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
-def _load(tensor: Tensor, indices: list[Tensor]) -> Tensor:
-    wrapped = (
-        torch.where(i < 0, i + size, i).clamp(0, size - 1) for i, size in zip(indices, tensor.shape, strict=True)
-    )
-    return tensor[tuple(wrapped)]
+def positions_in(tensor: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    pairs = zip(indices, tensor.shape, strict=True)
+    return tuple(torch.where(i < 0, i + size, i).clamp(0, size - 1) for i, size in pairs)
 
 
 def evaluate(results: Sequence[Node], arguments: Mapping[str, Tensor], captured: Sequence[Tensor]) -> list[Tensor]:
@@ -76,7 +74,8 @@ def evaluate(results: Sequence[Node], arguments: Mapping[str, Tensor], captured:
         elif node.primitive == "constant":
             value = score.new_tensor(node.detail, dtype=dtypes[node.kind])
         elif node.primitive == "load":
-            value = _load(captured[node.detail[0]], operands)
+            tensor = captured[node.detail[0]]
+            value = tensor[positions_in(tensor, operands)]
         elif node.primitive == "narrow":
             value = operands[0].to(node.detail)
         else:

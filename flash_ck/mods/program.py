@@ -3,6 +3,7 @@
 ALiBi reads `v1;load 0 torch.float32 i2;sub i4 i3;mul f5 i6;add f0 f7;score_mod f8`. After the version, each step is an
 operation and its arguments, and defines the next value. A value is written as its kind's letter and its number; the
 first five are the score, batch, head, query and key. A load names a tensor by its place in `Attention.captured`.
+For a backward pass, a last step such as `gradients 0 2` names the tensors that are to get one.
 """
 
 import functools
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flash_ck.mods.derivative import slope_of
+from flash_ck.mods.derivative import slope_of, slopes_by_loads
 from flash_ck.mods.expression import Kind, Node, cast, node
 from flash_ck.mods.operations import OPERATIONS
 
@@ -36,6 +37,8 @@ class Program(NamedTuple):
     slope: Node | None
     visible: Node | None
     loads: tuple[tuple[int, torch.dtype, int], ...]  # the place, dtype and number of axes of what is read
+    trained: tuple[int, ...]  # the places of the tensors that get a gradient
+    reads: dict[Node, Node]  # the score's loads from those, and its derivative by each
 
 
 def word_of_step(letter: str, place: int) -> str:
@@ -95,13 +98,21 @@ def parse(mods: str) -> Program:
     version, *steps = mods.split(";")
     if version != VERSION:
         raise ValueError(f"mods must be of version {VERSION}, got {version!r}; trace or export the model again")
+    trained = tuple(map(int, steps.pop().split()[1:])) if steps[-1].startswith("gradients") else ()
     values = list(ARGUMENTS)
     for step in steps:
         values.append(evaluate(step, lambda word: values[int(word[1:])]))
     results = {step.split()[0]: value for step, value in zip(steps, values[len(ARGUMENTS) :], strict=True)}
     score = results.get("score_mod")
     loads = {(x.detail[0], x.detail[1], len(x.operands)): None for x in values if x.primitive == "load"}
-    return Program(score, score and slope_of(score, ARGUMENTS[0]), results.get("mask_mod"), tuple(loads))
+    slopes = slopes_by_loads(score) if score and trained else {}
+    reads = {load: slope for load, slope in slopes.items() if load.detail[0] in trained}
+    return Program(score, score and slope_of(score, ARGUMENTS[0]), results.get("mask_mod"), tuple(loads), trained, reads)
+
+
+def with_gradients(mods: str, needed: Sequence[bool]) -> str:
+    """The program of a backward pass that gives these captured tensors their gradients."""
+    return f"{mods};gradients {' '.join(str(slot) for slot, is_needed in enumerate(needed) if is_needed)}"
 
 
 def _after_two_steps(mods: str, first: str, second: str, replaced: dict[int, int]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import torch
 
@@ -39,7 +40,7 @@ _INDICES = "int batch, int head, int query, int key, const Captured* captured"
 # A kernel holds a copy of an inlined function for each score of a lane. At this size that takes 20 s to compile.
 _MAX_INLINED_SIZE = 512
 # About how many plain operations these are as long to compile as.
-_SIZES = {"load": 6, "erf": 12, **dict.fromkeys(("floor_divide", "truncate_divide", "fmod", "power", "sin", "cos"), 24)}
+_SIZES = {"load": 6, "gradient_of": 12, "erf": 12, **dict.fromkeys(("floor_divide", "truncate_divide", "fmod", "power", "sin", "cos"), 24)}
 
 
 def literal(value: float, kind: Kind) -> str:
@@ -55,12 +56,13 @@ def literal(value: float, kind: Kind) -> str:
 
 
 def expression(node: Node, operands: list[str], may_be_inexact: bool = False) -> str:
-    if node.primitive == "load":
+    if node.primitive in ("load", "gradient_of"):
         slot, dtype = node.detail
         # A plain argument is never negative where it counts, so it needs no wrapping.
         plain = [x.primitive == "argument" for x in node.operands]
         indices = [f"u32({name})" if is_plain else name for name, is_plain in zip(operands, plain, strict=True)]
-        return f"mod::load<{STORED_TYPES[dtype]}>({', '.join([f'captured[{slot}]', *indices])})"
+        name = f"load<{STORED_TYPES[dtype]}>" if node.primitive == "load" else node.primitive
+        return f"mod::{name}({', '.join([f'captured[{slot}]', *indices])})"
     if node.primitive == "cast":
         return f"mod::cast<{TYPES[node.kind]}>({operands[0]})"
     if node.primitive == "narrow":
@@ -95,7 +97,8 @@ def function(declaration: str, results: list[Node], returned: str) -> list[str]:
         else:
             names[node] = f"x{len(body)}"
             value = expression(node, [names[x] for x in node.operands], node in inexact)
-            body.append(f"const {TYPES[node.kind]} {names[node]} = {value};")
+            declared = "float* const" if node.primitive == "gradient_of" else f"const {TYPES[node.kind]}"
+            body.append(f"{declared} {names[node]} = {value};")
     body.append(f"return {returned.format(*(names[result] for result in results))};")
     size = len(body) + sum(_SIZES.get(node.primitive, 0) for node in nodes)
     qualifiers = "DEVICE" if size <= _MAX_INLINED_SIZE else "DEVICE_NO_INLINE"
@@ -107,11 +110,15 @@ def device_source(mods: str) -> str:
     """The C++ of the `struct Mods` that computes `Attention.mods`; empty when there are none."""
     if not mods:
         return ""
-    score, slope, visible, _ = program.parse(mods)
+    score, slope, visible, _, _, reads = program.parse(mods)
     members = []
     if score is not None and slope is not None:
         members.append("static constexpr bool kScore = true;")
         members += function(f"Dual score(float score, {_INDICES})", [score, slope], "{{{}, {}}}")
+    if reads:
+        pairs = [x for load, by_load in reads.items() for x in (replace(load, primitive="gradient_of"), by_load)]
+        members.append(f"static constexpr int kReads = {len(reads)};")
+        members += function(f"Reads<kReads> reads(float score, {_INDICES})", pairs, "{{{{" + "{{{}, {}}}, " * len(reads) + "}}}}")
     if visible is not None:
         members.append("static constexpr bool kMask = true;")
         members += function(f"bool visible({_INDICES})", [visible], "{}")

@@ -43,6 +43,8 @@ FEATURES = {
     "bwd-bias": {"op": "bwd", "bias_dtype": "bfloat16", "bias_gradient": "stored"},
     "fwd-mods": {"op": "fwd", "mods": MODS},
     "bwd-mods": {"op": "bwd", "mods": MODS},
+    "fwd-listed": {"op": "fwd", "mask_dtype": "bool", "_listed": True},
+    "bwd-listed": {"op": "bwd", "mask_dtype": "bool", "_listed": True},
     "fwd-column-major": {"op": "fwd", "column_major_values": True},
     "fwd-fp8-cache": {"op": "fwd", **FP8_CACHE},
     "decode": {"op": "splitkv", "seqlen_q": 1, "page_size": 16, "packed_heads": 4},

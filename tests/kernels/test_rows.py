@@ -20,6 +20,7 @@ VARIANTS = {
     "dropout": (lambda backend, sq, sk: {"dropout_p": 0.3, "window_size": (sk // 2, 9)}, (0, 0)),
     "narrow": (lambda backend, sq, sk: {"softcap": 4.0, "alibi_slopes": backend.rand(2) / 8}, (24, 56)),
     "bias": (lambda backend, sq, sk: {"bias": backend.randn(1, 2, sq, sk), "deterministic": True}, (0, 8)),
+    "listed": (lambda backend, sq, sk: {"attn_mask": (backend.rand(1, 2, sq, sk) < 0.7).tril(sk // 4)}, (0, 0)),
     "varlen": (
         lambda backend, sq, sk: {
             "attend": layouts.varlen,

@@ -26,6 +26,7 @@ class Family(NamedTuple):
     bias: str | None = None  # its dtype
     mask: str | None = None
     aligned: bool = True  # the rows of the bias and the mask
+    blocks: bool = False  # the masks hide and show whole blocks, and so tiles
     broadcast: bool = False  # the bias, whose gradient is then summed
     fp8: str = ""  # which of q, k and v
     rotary: tuple[int, bool] | None = None  # the pairs of channels that an append rotates, and whether they interleave
@@ -75,6 +76,7 @@ def family(name, fp8_products):
         broadcast=chance(0.5),
         fp8=fp8,
         rotary=(rng.randint(1, dims[0] // 2), chance(0.5)) if use != "train" and not fp8 and chance(0.5) else None,
+        blocks=chance(0.6),
     )
 
 

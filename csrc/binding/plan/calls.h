@@ -34,9 +34,12 @@ struct Attention {
   i64 longest_q() const { return std::min(max_seqlen_q ? max_seqlen_q : kUnlimited, q.size(-3)); }
   i64 longest_k() const { return std::min(max_seqlen_k ? max_seqlen_k : kUnlimited, sizes().keys); }
 
-  // An LSE with one axis too many is stacked on its remainder.
+  // An LSE with one axis too many is stacked on its remainder, and perhaps on the largest logits.
   float* remainder_of(const Tensor& lse) const {
     return lse.rank == q.rank ? lse.pointer<float>() + lse.strides[0] : nullptr;
+  }
+  float* max_logits_of(const Tensor& lse) const {
+    return lse.rank == q.rank && lse.sizes[0] > 2 ? lse.pointer<float>() + 2 * lse.strides[0] : nullptr;
   }
   View view_of(Tensor lse) const {
     if (lse.rank == q.rank) lse.sizes[0] = 1;

@@ -33,6 +33,7 @@ class ForwardPlanner {
     params.out = outputs_.out.by_token();
     params.lse = call_.view_of(outputs_.lse);
     params.lse_remainder = call_.remainder_of(outputs_.lse);
+    params.max_logits = call_.max_logits_of(outputs_.lse);
     add_solution(supplier_.kernels(Op::kForward, queries), tiles, slots * head_groups);
   }
 
@@ -57,13 +58,15 @@ class ForwardPlanner {
     const i64 entries = one_tile ? slots : sizes_.packed_queries ? 1 : sizes_.batch;
     const i64 tokens = one_tile ? params.max_queries : sizes_.queries, columns = outputs_.out.size(-1);
     const i64 rows = entries * tokens * sizes_.heads, lse_bytes = 4 * params.splits * rows;
-    const auto [out, lse, remainder] = supplier_.workspaces({lse_bytes * columns, lse_bytes, lse_bytes});
+    float* const max_logits = call_.max_logits_of(outputs_.lse);
+    const auto [out, lse, remainder] = supplier_.workspaces({lse_bytes * columns, lse_bytes, lse_bytes << bool(max_logits)});
     auto partial = [&](void* data, i64 width) {
       return View{data, tokens * sizes_.heads * width, width, sizes_.heads * width, 1, rows * width};
     };
     params.out = partial(out, columns);
     params.lse = partial(lse, 1);
     params.lse_remainder = static_cast<float*>(remainder);
+    params.max_logits = max_logits ? params.lse_remainder + params.splits * rows : nullptr;
     add_solution(kernels, supplier_.tiles(Op::kSplitForward, queries), items);
 
     const CombineParams combine{
@@ -73,6 +76,8 @@ class ForwardPlanner {
         .lse = call_.view_of(outputs_.lse),
         .remainder_partial = params.lse_remainder,
         .lse_remainder = call_.remainder_of(outputs_.lse),
+        .max_partial = params.max_logits,
+        .max_logits = max_logits,
         .queries = {.offsets = one_tile ? params.queries.offsets : nullptr, .tokens = params.queries.tokens},
         .batch = int(one_tile ? sizes_.batch : entries),
         .heads = params.heads,

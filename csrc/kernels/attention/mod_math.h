@@ -11,11 +11,22 @@ struct Dual {
   float value, slope;
 };
 
+// For each element that a score function reads and that is to get a gradient: where that goes, and the derivative of
+// the score with respect to the element.
+template <int kCount>
+struct Reads {
+  struct {
+    float* gradient;
+    float slope;
+  } each[kCount];
+};
+
 // A user's functions take this form, with kScore or kMask set for those that exist.
 struct NoMods {
   static constexpr bool kScore = false, kMask = false;
   static DEVICE Dual score(float score, int batch, int head, int query, int key, const Captured* captured);
   static DEVICE bool visible(int batch, int head, int query, int key, const Captured* captured);
+  static constexpr int kReads = 0;  // if there are any, `reads` takes the arguments of `score`, and gives their `Reads`
 };
 
 }  // namespace flash_ck
@@ -224,6 +235,14 @@ DEVICE auto load(const Captured& tensor, Index... indices) {
     return to_float(*element);
   else
     return *element;
+}
+
+template <class... Index>
+DEVICE float* gradient_of(const Captured& tensor, Index... indices) {
+  i64 offset = 0;
+  [[maybe_unused]] int axis = 0;
+  ((offset = offset * tensor.sizes[axis] + position(indices, tensor.sizes[axis]), ++axis), ...);
+  return tensor.gradient + offset;
 }
 
 }  // namespace flash_ck::mod

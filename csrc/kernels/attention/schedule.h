@@ -187,7 +187,10 @@ struct ForwardWork {
     work.first_output =
         one_tile && Config::kSplit ? (item.sequence + 1) * params.max_queries : work.sequence.queries.first;
     work.walk.steps = work.band.keys_of({work.first_query, work.first_query + kTileQueries}).tiles(Config::kKeys);
-    if constexpr (Config::kListed) work.walk = lists.walk(tile, work.exists() ? work.walk.steps : Range{});
+    if constexpr (Config::kListed) {
+      if (!work.exists()) return work;
+      work.walk = lists.walk(tile, work.walk.steps);
+    }
     if constexpr (Config::kSplit) work.walk.steps = part_of(work.walk.steps, work.split, work.splits);
     if constexpr (Config::kListed) {
       auto skipped = [&](int step) {
@@ -289,7 +292,9 @@ struct BackwardWork {
     work.first_slot = flash_ck::first_slot(params.queries, params.batch, item.sequence, Config::kQueries);
     Walk<Config::kListed>& walk = work.steps.first_walk;
     walk.steps = work.band.queries_of(work.keys()).tiles(Config::kQueries);
-    if constexpr (Config::kListed) walk = lists.walk(tile, work.exists() ? walk.steps : Range{});
+    if constexpr (Config::kListed) {
+      if (work.exists()) walk = lists.walk(tile, walk.steps);
+    }
     return work;
   }
 

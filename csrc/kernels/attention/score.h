@@ -24,6 +24,7 @@ class Score {
   struct Logit {
     float value;
     float cap_slope, mod_slope;
+    float unmodified;
   };
 
   DEVICE Score(const AttentionParams& params, const Sequence& sequence, int diagonal, float scale)
@@ -74,6 +75,7 @@ class Score {
     if constexpr (Mods::kScore) {
       const Dual modified =
           Mods::score(x.value, sequence_.batch, place.head(r), place.query(r, c), place.key(r, c), params_.captured);
+      x.unmodified = x.value;
       x.value = modified.value;
       x.mod_slope = modified.slope;
     }

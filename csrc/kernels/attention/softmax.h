@@ -40,7 +40,7 @@ class Softmax {
   // A logit is a score times `unit`, which is positive.
   DEVICE Softmax(float unit) : unit_(unit), factor_(unit * kLog2e) {
     UNROLL
-    for (int r = 0; r < kRows; ++r) rows_[r] = {-kInfinity, -kInfinity, 0, 0, 1};
+    for (int r = 0; r < kRows; ++r) rows_[r] = {-kInfinity, -kInfinity, 0, 0, 1, -kInfinity};
   }
 
   DEVICE void raise_maximum(Scores& scores) {
@@ -57,6 +57,7 @@ class Softmax {
       }
       largest[r] = max_number(even, odd);
       beaten |= largest[r] > rows_[r].limit;
+      rows_[r].top = max_number(rows_[r].top, largest[r]);
     }
     moved_ = wave_any(beaten);
     if (rarely(moved_)) {
@@ -79,6 +80,7 @@ class Softmax {
   }
 
   DEVICE float sum(int r) const { return rows_[r].sum; }
+  DEVICE float max_logit(int r) const { return logit_of(Scores::row_max(rows_[r].top)); }
 
   // Brings the sums of earlier tiles to the present reference.
   template <class Sums>
@@ -106,6 +108,7 @@ class Softmax {
     float limit;  // of the scores that need no attention: with a base, there are none
     float base;   // the reference's logit if that is large, -inf before the first key, and otherwise 0
     float shift, sum, correction;
+    float top;  // the lane's largest score, which costs nothing unless `max_logit` is asked for
 
     DEVICE bool has_base() const { return base != 0 && base != -kInfinity; }
   };

@@ -53,8 +53,9 @@ struct Walk<true> {
   // Only the owner reads a list: offsets that are out of order may bring two sequences to one row.
   static DEVICE Walk of(const TileLists& lists, int row, int sequence, Range band) {
     if (lists.capacity == 0 || band.empty()) return {band, -1};
-    const ListRow found = *ListRow::at(lists, row);
-    return found.owner == sequence ? Walk{{0, found.count}, row} : Walk{band, -1};
+    const int count = ListRow::at(lists, row)->count, owner = ListRow::at(lists, row)->owner;
+    if (owner != sequence) return {band, -1};
+    return {{0, count}, row};
   }
 
   // A wave holds the entries round a step, one in each lane.

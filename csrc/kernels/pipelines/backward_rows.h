@@ -3,6 +3,7 @@
 //   S = K Q', dP = V dO'     P = exp(S - lse), dS = P (dP - delta)     dV += P dO, dK += dS Q, dQ += dS' K
 #pragma once
 
+#include "attention/captured_gradients.h"
 #include "attention/dropout.h"
 #include "attention/schedule.h"
 #include "attention/score.h"
@@ -93,16 +94,15 @@ class BackwardRows {
     if constexpr (!kHasSlope && !Config::kDropout) scores.update([&](float, int r, int c) { return weights(r, c); });
   }
 
-  // Turns dP into dS. Of the waves that hold the same scores, one is to pass `owns_bias`.
-  DEVICE void differentiate(Scores& dp, const Scores& scores, const Stats& stats, bool owns_bias = true) const {
+  // Turns dP into dS. Of the waves that hold the same scores, one is to pass `owns_scores`.
+  DEVICE void differentiate(Scores& dp, const Scores& scores, const Stats& stats, bool owns_scores = true) {
     const float gain = Config::kDropout ? params_.keep_scale : 1;
     dp.update([&](float x, int r, int c) {
       if constexpr (!kFoldsDelta) x = fused(dropout_.apply(x, r, c), gain, -across(stats.delta, c));
+      keep_gradient(r, c, x);
       return scores(r, c) * x;
     });
-    if constexpr (kPresent<BiasGradient>) {
-      if (owns_bias) add_to_bias_gradient(dp);
-    }
+    if (owns_scores) add_to_other_gradients(dp);
     if constexpr (kLateCapSlope) dp.update([&](float x, int r, int c) { return x * cap_slopes_(r, c); });
   }
 
@@ -147,13 +147,32 @@ class BackwardRows {
       // A user's function may have no finite slope where it has no weight.
       const float sloped = Mods::kScore && p == 0 ? 0 : p * logit.mod_slope * (kLateCapSlope ? 1 : logit.cap_slope);
       scores.set(r, c, sloped);
-      if constexpr (kLateCapSlope) cap_slopes_.set(r, c, logit.cap_slope);
+      keep_logit(r, c, logit);
+      keep_weight(r, c, p);
       return p;
     };
     if constexpr (kHasSlope)
       weights.round([&](int r, int c) { return dropout_.apply(weight(r, c), r, c); });
     else
       Scores::for_each(weight);
+  }
+
+  // What only the gradients of the bias and of the captured tensors need.
+  DEVICE void keep_logit(int r, int c, typename Score<Config, Place>::Logit logit) {
+    if constexpr (kLateCapSlope) cap_slopes_.set(r, c, logit.cap_slope);
+    if constexpr (Mods::kReads > 0) unmodified_.set(r, c, logit.unmodified);
+  }
+  DEVICE void keep_weight(int r, int c, float p) {
+    if constexpr (Mods::kReads > 0) modified_gradients_.set(r, c, p);
+  }
+  DEVICE void keep_gradient(int r, int c, float dp_less_delta) {
+    if constexpr (Mods::kReads > 0) modified_gradients_.set(r, c, modified_gradients_(r, c) * dp_less_delta);
+  }
+
+  DEVICE void add_to_other_gradients(const Scores& ds) const {
+    if constexpr (kPresent<BiasGradient>) add_to_bias_gradient(ds);
+    if constexpr (Mods::kReads > 0)
+      add_captured_gradients<Mods>(params_.captured, work_.sequence.batch, place_, unmodified_, modified_gradients_);
   }
 
   DEVICE void add_to_bias_gradient(const Scores& ds) const {
@@ -197,6 +216,7 @@ class BackwardRows {
   Range interior_;  // the queries that need no masking
   float bases_[ceil_div(Config::kQueries, kWaveSize)];
   If<kLateCapSlope, Scores> cap_slopes_;
+  If<(Mods::kReads > 0), Scores> unmodified_, modified_gradients_;
 };
 
 }  // namespace flash_ck

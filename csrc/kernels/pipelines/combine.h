@@ -59,7 +59,8 @@ struct Combine {
     float top = -kInfinity;
     UNROLL
     for (int i = 0; i < kLaneSplits; ++i) top = max_number(top, lses[i].value);
-    top = across_splits(top, lanes, [](float a, float b) { return max_number(a, b); });
+    auto largest = [&](float x) { return across_splits(x, lanes, [](float a, float b) { return max_number(a, b); }); };
+    top = largest(top);
 
     float total = 0;
     Cell sums{};
@@ -77,12 +78,23 @@ struct Combine {
     UNROLL
     for (int j = 0; j < 4; ++j) sums[j] = sum(sums[j]) * (total == 0 ? 0 : fast_reciprocal(total));
 
+    float max_logit = -kInfinity;
+    if (rarely(params.max_partial != nullptr)) {
+      const float* maxima = beside(lse_partial, params.lse_partial, params.max_partial);
+      for (int split = first_split; split < params.splits; split += lanes) {
+        const i64 at = split * params.lse_partial.split;
+        if (lse_partial[at] != -kInfinity) max_logit = max_number(max_logit, maxima[at]);
+      }
+      max_logit = largest(max_logit);
+    }
+
     if (!exists || first_split != 0) return;
     if (column == 0 && params.lse.data) {
       const Lse lse = total == 0 ? Lse{} : Lse::of(top, fast_log2(total));
       float* stored = span.token<float>(params.lse, head, query);
       *stored = lse.value;
       if (params.lse_remainder) *beside(stored, params.lse, params.lse_remainder) = lse.remainder;
+      if (params.max_logits) *beside(stored, params.lse, params.max_logits) = max_logit;
     }
     Output* out = span.token<Output>(params.out, head, query);
     UNROLL

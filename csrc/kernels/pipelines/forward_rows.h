@@ -108,11 +108,13 @@ class ForwardRows {
     for (int r = 0; r < Scores::kLaneRows; ++r) {
       const auto totals = softmax_.template finish<kPresent<Sink>>(r, sink(r));
       normalisers.of[r] = totals.normaliser * gain;
+      const float max_logit = Config::kMaxLogits ? softmax_.max_logit(r) : 0;
       float* lse = destination<float>(params_.lse, r);
       if (!params_.lse.data || !lse || Scores::lane_column() != 0) continue;
       const Lse total = is_live(r) ? totals.lse : Lse{};
       *lse = total.value;
       if (params_.lse_remainder) *beside(lse, params_.lse, params_.lse_remainder) = total.remainder;
+      if constexpr (Config::kMaxLogits) *beside(lse, params_.lse, params_.max_logits) = is_live(r) ? max_logit : -kInfinity;
       if constexpr (Config::kSplit && Config::kFewQueries) {
         // The splits that no block takes are marked as having seen no key.
         NO_UNROLL

@@ -66,6 +66,7 @@ class Features:
     # size, they may have any stride.
     key_load_bytes: int = 16
     value_load_bytes: int = 16
+    max_logits: bool = False  # the forward pass also writes each query's largest
     packed_heads: int = 1  # how many query heads of one KV head may share a tile
 
     bias_gradient: str | None = None  # "stored" in the bias's dtype, or "summed" into fp32

@@ -62,6 +62,7 @@ class Pipeline(ABC):
                 "kFewQueries": tiling.few_queries,
                 "kPaged": problem.page_size > 0,
                 "kDescale": problem.descale,
+                "kMaxLogits": problem.max_logits,
                 "kPackedHeads": tiling.packed_heads(problem),
                 "kQueriesInRegisters": tiling.queries_in_registers,
             }

@@ -33,7 +33,7 @@ class SlicedRows : public BackwardRows<Config, Scores> {
     scores.update([&](float product, int r, int c) {
       const auto logit = score_.logit(product, place_, r, c);
       slopes_[r][c] = logit.mod_slope * (Base::kLateCapSlope ? 1 : logit.cap_slope);
-      if constexpr (Base::kLateCapSlope) this->cap_slopes_.set(r, c, logit.cap_slope);
+      this->keep_logit(r, c, logit);
       return score_.allows(place_, r, c) ? logit.value : -kInfinity;
     });
     if constexpr (Config::kListed) {
@@ -49,6 +49,7 @@ class SlicedRows : public BackwardRows<Config, Scores> {
       const float p = fast_exp2(fused(logits(r, c), score_.unit() * kLog2e, statistics_[c]));
       // A user's function may have no finite slope where it has no weight.
       sloped_[r][c] = Config::Mods::kScore && p == 0 ? 0 : p * slopes_[r][c];
+      this->keep_weight(r, c, p);
       return dropout_.apply(p, r, c);
     });
   }
@@ -57,7 +58,9 @@ class SlicedRows : public BackwardRows<Config, Scores> {
     read_ahead(stats, kSlices + slice);
     const float gain = Config::kDropout ? params_.keep_scale : 1;
     take(ds, slice, [&](int r, int c) {
-      const float x = sloped_[r][c] * fused(dropout_.apply(dp(r, c), r, c), gain, -statistics_[kColumns + c]);
+      const float less_delta = fused(dropout_.apply(dp(r, c), r, c), gain, -statistics_[kColumns + c]);
+      const float x = sloped_[r][c] * less_delta;
+      this->keep_gradient(r, c, less_delta);
       if constexpr (kPresent<typename Config::BiasGradient>) dp.set(r, c, x);
       if constexpr (Base::kLateCapSlope) return x * this->cap_slopes_(r, c);
       return x;
@@ -65,9 +68,7 @@ class SlicedRows : public BackwardRows<Config, Scores> {
   }
 
   // Follows the last slice of `differentiate`, with the same `dp`.
-  DEVICE void finish(const Scores& dp) const {
-    if constexpr (kPresent<typename Config::BiasGradient>) this->add_to_bias_gradient(dp);
-  }
+  DEVICE void finish(const Scores& dp) const { this->add_to_other_gradients(dp); }
 
  private:
   DEVICE void read_run(const Stats& stats, int run) {
@@ -99,8 +100,9 @@ class SlicedRows : public BackwardRows<Config, Scores> {
     const float unit = score_.unit(), per_unit = fast_reciprocal(unit);
     place_.first_key = opaque(place_.first_key);  // or each row's range is kept in registers for these few tiles
     logits.update([&](float logit, int r, int c) {
+      const bool shown = this->shows(r, c);
       const float base = across(stats.base, c);
-      if (!this->shows(r, c)) return -kInfinity;
+      if (!shown) return -kInfinity;
       return base == 0 ? logit : (fused(logit, unit, 0) - base) * per_unit;
     });
   }
