@@ -60,6 +60,11 @@ class Sizes:
     def query_slots(self, tile: int, /) -> int: ...
     def key_slots(self, tile: int, /) -> int: ...
 
+class Listing:
+    def __init__(
+        self, tile_scores: int, terms: int = 0, reads_batch: bool = False, reads_head: bool = False
+    ) -> None: ...
+
 class Tiles:
     def __init__(
         self,
@@ -72,6 +77,8 @@ class Tiles:
         persistent: bool,
         folds_statistics: bool,
         deterministic: bool,
+        whole: bool,
+        listing: Listing | None,
         **tensor_boxes: Sequence[int],
     ) -> None: ...
     def query_tiles(self, sizes: Sizes, /) -> int: ...
@@ -101,7 +108,9 @@ class Catalogue(Protocol):
 
     records: list[list[Any]]  # each of which receives every solution that is launched
 
-    def choose(self, call: Any, fields: dict[str, Any], batch_invariant: bool, /) -> tuple[Any, Tiles]:
+    def choose(
+        self, call: Any, fields: dict[str, Any], batch_invariant: bool, many_sequences: bool, /
+    ) -> tuple[Any, Tiles]:
         """A solution. `fields` are those of its Problem that follow from lengths and layouts."""
     def load(self, solution: Any, /) -> list[tuple[Kernel, int]]: ...
     def append(self, call: Any, /) -> list[tuple[Kernel, int]]: ...
@@ -135,8 +144,6 @@ class Launcher:
     def backward(self, call: Any, gradients: Any, as_it_is: bool, sums_dbias: bool, /) -> bool: ...
     def append(self, call: Any, rotated_q: Tensor | None, /) -> bool: ...
     def combine(self, out_partial: Tensor, lse_partial: Tensor, out: Tensor, lse: Tensor, /) -> None: ...
-    def head_splits(self, call: Any, /) -> int:
-        """Above 1, the backward pass wants dk and dv with a first axis of so many fp32 partial results."""
 
 def forget_choices() -> None:
     """Has every launcher ask its catalogue again."""

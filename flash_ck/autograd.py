@@ -1,7 +1,7 @@
 """The gradients of the ops, and the route that a call takes: straight to its kernel, or through the dispatcher."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import Function
 
 from flash_ck.call import SCALARS, Attention
+from flash_ck.mods import program
 from flash_ck.ops import attention, batching, derivatives, library, seed
 from flash_ck.ops.combine import combine
 from flash_ck.ops.derivatives import Transformable
@@ -21,7 +22,7 @@ ROUTES: dict[type, Callable[[Attention, bool, bool], tuple[Tensor, Tensor, Tenso
 
 
 def attend(call: Attention, deterministic: bool, with_random_bytes: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """out, the LSE and dropout's bytes, differentiably, through the dispatcher."""
+    """out, the LSE and dropout's bytes, differentiably, through the dispatcher. `max_logits` keeps the LSE stacked."""
     if type(call.q) in ROUTES:
         return ROUTES[type(call.q)](call, deterministic, with_random_bytes)
     if call.dropout_p and not _will_have_gradients(call):
@@ -30,7 +31,7 @@ def attend(call: Attention, deterministic: bool, with_random_bytes: bool) -> tup
         out, lse, random_bytes = _forward_transformed(call, deterministic, with_random_bytes)
     else:
         out, lse, random_bytes = attention.forward(call, deterministic, with_random_bytes, True)
-    return out, lse[0], random_bytes
+    return out, lse if call.max_logits else lse[0], random_bytes
 
 
 def attend_eagerly(
@@ -47,11 +48,17 @@ def attend_eagerly(
     if bias is not None or sink is not None:
         inputs += (bias, sink)
     results = _apply_eager((call, deterministic, with_random_bytes, with_lse, shape), *inputs)
-    return (results[0], results[1][0], results[2]) if with_lse else (results, None, None)
+    if not with_lse:
+        return results, None, None
+    return results[0], results[1] if call.max_logits else results[1][0], results[2]
+
+
+def trains_captured(call: Attention) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in call.captured)
 
 
 def _will_have_gradients(call: Attention) -> bool:
-    inputs = (getattr(call, name) for name in _DIFFERENTIABLE)
+    inputs = (*(getattr(call, name) for name in _DIFFERENTIABLE), *call.captured)
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
@@ -62,9 +69,12 @@ def _save(ctx: Any, scalars: Any, tensors: Any, deterministic: bool, results: An
 
 
 def _gradients(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, with_dbias: bool, with_dsink: bool
-) -> tuple[Tensor | None, ...]:
-    """The backward formula: a gradient for each of `_DIFFERENTIABLE`. A packed input's stands in k's place."""
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, with_dbias: bool, with_dsink: bool, trained: Sequence[bool] = ()
+) -> tuple[Any, ...]:
+    """The backward formula: a gradient for each of `_DIFFERENTIABLE`. A packed input's stands in k's place.
+
+    If any captured tensor is `trained`, the list of their gradients follows.
+    """
     out, lse, *tensors = ctx.saved_tensors
     call = library.call_from(tensors, ctx.scalars)
     _refuse_forward_only(call)
@@ -77,9 +87,14 @@ def _gradients(
 
     deterministic, shape, packed = ctx.deterministic, ctx.packed_shape, None
     # Grad mode is on under create_graph, and then the op is what refuses a second derivative.
-    if torch.is_grad_enabled() or library.is_observed(call, (dout, dlse)):
+    if trained or torch.is_grad_enabled() or library.is_observed(call, (dout, dlse)):
         arguments = (out, lse, given, dlse, deterministic, with_dbias)
-        if library.is_transformed():
+        if trained:
+            if library.is_transformed():
+                _refuse_captured_under_transform()
+            call = call._replace(mods=program.with_gradients(call.mods, trained))
+            dq, dk, dv, dbias, delta, joined = attention.backward_with_captured(call, *arguments)
+        elif library.is_transformed():
             dq, dk, dv, dbias, delta = _TransformedBackward.apply(ctx.scalars, *arguments, *tensors)
         else:
             dq, dk, dv, dbias, delta = attention.backward(call, *arguments)
@@ -101,7 +116,17 @@ def _gradients(
         if out.dtype == torch.float16 and dout is not None:
             delta = delta + _lost_to_subnormals(call, out, lse[0], dout)
         dsink = _sink_gradient(call.sink, lse[0], lse[1], delta)
-    return dq, dk, dv, dbias if with_dbias else None, dsink
+    if not trained:
+        return dq, dk, dv, dbias if with_dbias else None, dsink
+    parts = zip(attention.captured_gradients(call, joined), call.captured, strict=True)
+    return dq, dk, dv, dbias if with_dbias else None, dsink, [x if x is None else x.to(like.dtype) for x, like in parts]
+
+
+def _refuse_captured_under_transform() -> None:
+    raise ValueError(
+        "flash_ck has no gradient under torch.func or vmap for a tensor that a mod captures; "
+        "detach it, or pass it as `bias`"
+    )
 
 
 def _refuse_forward_only(call: Attention) -> None:
@@ -174,10 +199,8 @@ class _Transformed(Transformable):
     @staticmethod
     def backward(ctx: Any, *received: Any) -> Any:
         needed = library.call_from(ctx.needs_input_grad[3:], ctx.scalars)
-        if any(needed.captured):  # vmap hides this from the mods' tracer
-            raise ValueError(
-                "flash_ck has no gradient for a tensor that a mod captures; detach it, or pass it as `bias`"
-            )
+        if any(needed.captured):
+            _refuse_captured_under_transform()
         gradients = _gradients(ctx, received[0], received[1], bool(needed.bias), bool(needed.sink))
         found = dict(zip(_DIFFERENTIABLE, gradients, strict=True)) | {"captured": [None] * len(needed.captured)}
         return None, None, None, *library.tensors_of(Attention._make(map(found.get, Attention._fields)))
@@ -218,7 +241,9 @@ def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _gradients_for_op(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> Any:
     needed = dict(zip(attention.forward.names, ctx.needs_input_grad, strict=False))
     found: dict[str, Any] = {"captured": [None] * len(needed["captured"])}
-    found.update(zip(_DIFFERENTIABLE, _gradients(ctx, dout, dlse, needed["bias"], needed["sink"]), strict=True))
+    trained = needed["captured"] if any(needed["captured"]) else ()
+    gradients = _gradients(ctx, dout, dlse, needed["bias"], needed["sink"], trained)
+    found.update(zip((*_DIFFERENTIABLE, "captured"), gradients, strict=False))
     return tuple(map(found.get, needed))
 
 
@@ -254,4 +279,5 @@ def merge(out_partial: Tensor, lse_partial: Tensor) -> tuple[Tensor, Tensor]:
 
 attention.forward.op.register_autograd(_gradients_for_op, setup_context=_save_for_op)
 attention.backward.op.register_autograd(derivatives.refuse_second_derivative)
+attention.backward_with_captured.op.register_autograd(derivatives.refuse_second_derivative)
 combine.register_autograd(_gradients_for_combine, setup_context=_save_for_combine)

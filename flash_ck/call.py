@@ -39,6 +39,7 @@ class Attention(NamedTuple):
     num_splits: int = 1  # 0 lets the backend choose
     appended: int = 0  # added to every entry of seqused_k
     mods: str = ""  # the traced score_mod and mask_mod; empty when there is neither
+    max_logits: bool = False  # whether the LSE is stacked on its remainder and on each query's largest score
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None  # with block_table, only its differences count
     seqused_q: Tensor | None = None
@@ -67,7 +68,7 @@ SCALARS = slice(Attention._fields.index("scale"), Attention._fields.index("cu_se
 
 # Exported programs name our ops' arguments, so those of the first release keep their places. Each later one, whether
 # it is a field of `Attention` or an op's own, is added to the end of these, with the default that means "as before".
-APPENDED: dict[str, Any] = {"with_remainder": False}
+APPENDED: dict[str, Any] = {"with_remainder": False, "max_logits": False}
 
 
 @_C.with_native_constructor
@@ -104,6 +105,7 @@ class Request(NamedTuple):
     v_descale: checks.Descale = None
     mods: str = ""
     captured: Sequence[Tensor] = ()
+    max_logits: bool = False
 
 
 Record = TypeVar("Record", Attention, Request)
@@ -197,6 +199,7 @@ def check(request: Request, autocast: torch.dtype | None = None) -> Attention:
         leftpad_k=request.leftpad_k, cache_batch_idx=request.cache_batch_idx, block_table=block_table,
         appended=request.appended, alibi_slopes=slopes, bias=bias, attn_mask=attn_mask, sink=request.sink,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, mods=request.mods, captured=request.captured,
+        max_logits=bool(request.max_logits),
     )  # fmt: skip
 
 

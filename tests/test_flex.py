@@ -70,18 +70,27 @@ def test_return_aux(compiled):
 
 
 @needs_aux
+def test_max_scores_and_a_learned_temperature():
+    x, learned = torch.randn(1, 2, 9, 16), (0.5 + torch.rand(2)).requires_grad_()
+    out, aux = flex_attention(
+        x, x, x, lambda score, b, h, i, j: score * learned[h], return_aux=pytorch.AuxRequest(max_scores=True)
+    )
+    scores = x.double() @ x.double().mT / 4 * learned[:, None, None]
+    assert aux.lse is None
+    torch.testing.assert_close(aux.max_scores, scores.amax(-1).float())
+    losses = (out.square().sum(), (scores.softmax(-1) @ x.double()).square().sum())
+    torch.testing.assert_close(*(torch.autograd.grad(loss, learned) for loss in losses), rtol=1e-4, atol=0)
+
+
+@needs_aux
 def test_aux_that_is_refused():
     x = torch.randn(1, 2, 9, 16)
-    with pytest.raises(ValueError, match=r"max_scores.*flash_ck"):
-        flex_attention(x, x, x, return_aux=pytorch.AuxRequest(max_scores=True))
     with pytest.raises(ValueError, match="return_lse must be False"):
         flex_attention(x, x, x, return_lse=True, return_aux=pytorch.AuxRequest(lse=True))
 
 
 def test_refusals_name_the_cause():
-    x, learned = torch.randn(3, 2, 9, 16), torch.ones(2, requires_grad=True)
-    with pytest.raises(ValueError, match=r"score_mod.*needs a gradient"):
-        flex_attention(x, x, x, lambda score, b, h, i, j: score * learned[h])
+    x = torch.randn(3, 2, 9, 16)
     with pytest.raises(ValueError, match="enable_gqa"):
         flex_attention(x, x[:, :1], x[:, :1])
     with pytest.raises(ValueError, match="batch size"):

@@ -281,7 +281,7 @@ def test_an_empty_call_may_capture_an_empty_tensor():
     assert attend(torch.randn(1, 0, 2, 8), score_mod=lambda s, b, h, i, j: s + table[j]).shape == (1, 0, 2, 8)
 
 
-TABLE, TRAINED = torch.ones(4, 4), torch.ones(4, requires_grad=True)
+TABLE = torch.ones(4, 4)
 
 
 def stale_alias(s, b, h, i, j):
@@ -296,8 +296,6 @@ def stale_alias(s, b, h, i, j):
         (lambda s, b, h, i, j: s.round(decimals=1), "round"),
         (lambda s, b, h, i, j: s if i > j else -s, "torch.where"),
         (lambda s, b, h, i, j: math.exp(s), "math"),
-        (lambda s, b, h, i, j: s + TRAINED[h], "needs a gradient"),
-        (lambda s, b, h, i, j: s + (2 * TRAINED)[h], "needs a gradient"),
         (lambda s, b, h, i, j: s + TABLE[h], "one element"),
         (lambda s, b, h, i, j: s + TABLE[h:, 0], "slice"),
         (lambda s, b, h, i, j: s + TABLE[h, i, j], "3 axes"),
@@ -323,8 +321,6 @@ def test_other_refusals():
         attend(x, mask_mod=TABLE)
     with pytest.raises(ValueError, match=r"mask_mod.*bool"):
         attend(x, mask_mod=lambda b, h, i, j: i / 2)
-    with torch.no_grad():
-        attend(x, score_mod=lambda s, b, h, i, j: s + TRAINED[h])
 
 
 def test_compiled_training(backend):

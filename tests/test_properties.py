@@ -126,7 +126,9 @@ def inputs(host, case, fp8):
     if family.bias:
         options["bias"] = host.randn(*case.pairwise["bias"], dtype=getattr(torch, family.bias))
     if family.mask:
-        options["attn_mask"] = drawn_mask(host, case.pairwise["attn_mask"], family.blocks).to(getattr(torch, family.mask))
+        options["attn_mask"] = drawn_mask(host, case.pairwise["attn_mask"], family.blocks).to(
+            getattr(torch, family.mask)
+        )
     if "alibi" in family.features:
         options["alibi_slopes"] = host.rand(*(batch, heads)[case.seed % 2 :]) / 8
     if "sink" in family.features:

@@ -117,7 +117,12 @@ def test_a_mixed_batch_on_pages(backend):
 
 @pytest.mark.cdna
 def test_with_every_other_feature(backend):
-    options = {"softcap": 8.0, "alibi_slopes": backend.rand(2) / 64, "dropout_p": 0.2, "learnable_sink": backend.rand(2)}
+    options = {
+        "softcap": 8.0,
+        "alibi_slopes": backend.rand(2) / 64,
+        "dropout_p": 0.2,
+        "learnable_sink": backend.rand(2),
+    }
     options |= {"bias": backend.randn(1, 2, 300, 300), "attn_mask": patches(backend, 1, 1, 300, 300).int() + 0}
     options |= {"mask_mod": documents(backend, 50, 140, 110), "score_mod": lambda score, b, h, i, j: score * 0.5}
     verify(backend, *shifted(backend, 1, 300, 300, 2, 1), **options)

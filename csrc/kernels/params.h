@@ -99,7 +99,7 @@ struct AttentionParams {
   int counter_slot = -1;                      // which of the module's work counters this launch may use; -1 for none
 
   // The forward pass splits the keys, and then `out` and `lse` are fp32 partial results. The backward pass splits each
-  // KV head's query heads, and then `dk` and `dv` are.
+  // KV head's query heads, and perhaps their queries, and then `dk` and `dv` are.
   int splits = 1;
   int splits_if_alike;  // if not 0: how many of them get keys when the entries of `keys.used` are nearly equal
 
@@ -110,7 +110,9 @@ struct AttentionParams {
 
   Captured captured[Captured::kMaxTensors];
   TileLists lists;
-  float* max_logits;  // laid out like `lse`, for a kernel that finds them
+  View dk_sum, dv_sum;   // where the blocks of BackwardFinish past `work_items` put the sums of the splits
+  int query_splits = 1;  // the factor of the backward pass's `splits` that divides the queries
+  float* max_logits;     // laid out like `lse`, for a kernel that finds them
 };
 
 // A descriptor for TMA, as the driver encodes it.
@@ -127,7 +129,7 @@ struct HopperParams {
 struct CombineParams {
   View out_partial, lse_partial, out, lse;
   float *remainder_partial, *lse_remainder;  // optional, and laid out like the LSEs
-  float *max_partial, *max_logits;  // likewise
+  float *max_partial, *max_logits;           // likewise
   Sequences queries;
   int batch, heads, splits;
   int log2_split_lanes;  // of the threads that share a row's splits out

@@ -32,5 +32,6 @@ enum ListerStage { kFindExtremes, kClassify, kCountTurns, kCompact };
 // The small kernels.
 constexpr int kHelperThreads = 256;
 constexpr int kCombineColumns = 4, kCombineSplits = 8;  // that one thread takes
+constexpr int kSummedColumns = 8;                       // of the splits of dk or dv, likewise
 
 }  // namespace flash_ck

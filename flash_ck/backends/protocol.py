@@ -1,5 +1,6 @@
 """What an op asks of a backend. Every argument has been checked by the time it gets here."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -27,6 +28,8 @@ class Gradients(NamedTuple):
     dbias: Tensor | None  # the shape and dtype of the bias
     delta: Tensor | None  # like one LSE: receives sum(dout * out) - dlse, and 0 at dead tokens
     deterministic: bool
+    # If the mods ask for gradients: for each captured tensor None, or contiguous zeros like the LSE, to be added to.
+    dcaptured: Sequence[Tensor | None] = ()
 
 
 @_C.with_native_constructor
@@ -54,6 +57,7 @@ class Backend(Protocol):
 
     def forward(self, call: Attention, out: Tensor, lse: Tensor | None, random_bytes: Tensor | None) -> None:
         """An `lse` with one more axis is stacked on its remainder: what it lost in rounding, and 0 where it is -inf.
+        With `call.max_logits`, a third plane receives those.
 
         `random_bytes` is uint8, (b, h, sq, sk) or (h, tq, max_seqlen_k): dropout's draws, 0 at dead tokens.
         """

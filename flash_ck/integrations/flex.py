@@ -20,8 +20,6 @@ def _check_aux(return_aux: Any, return_lse: bool) -> None:
         raise TypeError(f"return_aux must be FlexAttention's AuxRequest, got {type(return_aux).__name__}")
     if return_lse:
         raise ValueError("return_lse must be False when return_aux is given")
-    if return_aux.max_scores:
-        raise ValueError("return_aux.max_scores must be False: flash_ck does not give each query's largest score")
 
 
 def flex_attention(
@@ -40,7 +38,7 @@ def flex_attention(
     """`torch.nn.attention.flex_attention.flex_attention`, on (batch, heads, seqlen, head_dim).
 
     The lists of `block_mask` count, as they do in compiled FlexAttention. `kernel_options` tunes PyTorch's kernels, and
-    has no effect. `max_scores`, and a captured tensor that needs a gradient, are refused.
+    has no effect.
     """
     for name, x in (("query", query), ("key", key), ("value", value)):
         if isinstance(x, Tensor) and x.is_nested:
@@ -56,9 +54,11 @@ def flex_attention(
 
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     with_lse = return_lse or (return_aux is not None and return_aux.lse)
-    results = flash_attn_func(q, k, v, 0.0, scale, score_mod=score_mod, block_mask=block_mask, return_lse=with_lse)
-    out, lse = results if with_lse else (results, None)
+    with_max = return_aux is not None and return_aux.max_scores
+    wanted: dict[str, Any] = {"return_lse": with_lse, "return_max_logits": with_max}
+    results = flash_attn_func(q, k, v, 0.0, scale, score_mod=score_mod, block_mask=block_mask, **wanted)
+    out, *rows = results if with_lse or with_max else (results,)
     out = laid_out_like(query, out.transpose(1, 2))
     if return_aux is not None:
-        return out, pytorch.AuxOutput(lse=lse)
-    return (out, lse) if return_lse else out
+        return out, pytorch.AuxOutput(lse=rows[0] if with_lse else None, max_scores=rows[-1] if with_max else None)
+    return (out, rows[0]) if return_lse else out

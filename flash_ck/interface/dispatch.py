@@ -54,15 +54,20 @@ def attend(
     with_random_bytes = False
     if call.dropout_p:
         call, with_random_bytes = replaced(call, rng_state=draw_rng_state(call.q)), bool(return_attn_probs)
-    lse: Tensor | None
-    if observed:
+    lse: Any
+    if observed or (call.captured and autograd.trains_captured(call)):
         out, lse, random_bytes = autograd.attend(call, bool(deterministic), with_random_bytes)
     else:
-        with_lse = return_lse or return_attn_probs
+        with_lse = return_lse or return_attn_probs or call.max_logits
         out, lse, random_bytes = autograd.attend_eagerly(call, bool(deterministic), with_random_bytes, with_lse, packed)
+    if not (return_lse or return_attn_probs or call.max_logits):
+        return out
+    results = [out, lse[0] if call.max_logits else lse] if return_lse or return_attn_probs else [out]
     if return_attn_probs:
-        return out, lse, out.new_empty(0, dtype=torch.uint8) if random_bytes is None else random_bytes
-    return (out, lse) if return_lse else out
+        results.append(out.new_empty(0, dtype=torch.uint8) if random_bytes is None else random_bytes)
+    if call.max_logits:
+        results.append(lse[2].detach())
+    return tuple(results)
 
 
 def unpack(name: str, packed: Tensor, count: int, layout: tuple[str, ...]) -> tuple[Tensor, ...]:

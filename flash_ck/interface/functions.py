@@ -43,6 +43,7 @@ def flash_attn_func(
     v_descale: Descale = None,
     num_splits: int = 0,
     block_mask: BlockMask | None = None,
+    return_max_logits: bool = False,
 ) -> Any:
     """Exact attention: softmax(softmax_scale * q k^T) v, in memory that is linear in the sequence.
 
@@ -68,10 +69,12 @@ def flash_attn_func(
         attn_mask: bool or integer, non-zero where visible. Broadcasts like `bias`.
         learnable_sink: (heads,): one more logit in the softmax's denominator; differentiable.
         score_mod: `(score, b, h, q_idx, kv_idx) -> score`, as in FlexAttention. It runs after the bias is added.
+            The tensors that it captures get their gradients.
         mask_mod: `(b, h, q_idx, kv_idx) -> bool`: whether the key is visible.
         q_descale, k_descale, v_descale: fp32 factors that restore fp8 inputs; scalars or (batch, kv_heads).
         num_splits: How many ways the keys are split among workgroups; 0 chooses.
-        block_mask: FlexAttention's `BlockMask`, made for these lengths. It hides scores, but skips no work.
+        block_mask: FlexAttention's `BlockMask`, made for these lengths.
+        return_max_logits: Appends each query's largest visible score, shaped like the LSE. It has no gradient.
 
     Returns:
         (batch, seqlen_q, heads, head_dim_v), in q's dtype; in bf16 when q is fp8.
@@ -83,7 +86,7 @@ def flash_attn_func(
         "dense", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, diagonal, num_splits,
         seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured,
+        mods=mods, captured=captured, max_logits=return_max_logits,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse)
 
@@ -112,6 +115,7 @@ def flash_attn_kvpacked_func(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    return_max_logits: bool = False,
 ) -> Any:
     """`flash_attn_func` with k and v stacked as (batch, seqlen_k, 2, kv_heads, head_dim)."""
     kv, k, v = unpack("kv", kv, 2, DENSE)
@@ -120,7 +124,7 @@ def flash_attn_kvpacked_func(
         "dense", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured,
+        mods=mods, captured=captured, max_logits=return_max_logits,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse, kv)
 
@@ -148,6 +152,7 @@ def flash_attn_qkvpacked_func(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    return_max_logits: bool = False,
 ) -> Any:
     """`flash_attn_func` with q, k and v stacked as (batch, seqlen, 3, heads, head_dim)."""
     qkv, q, k, v = unpack("qkv", qkv, 3, DENSE)
@@ -156,7 +161,7 @@ def flash_attn_qkvpacked_func(
         "dense", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured,
+        mods=mods, captured=captured, max_logits=return_max_logits,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse, qkv)
 
@@ -192,6 +197,7 @@ def flash_attn_varlen_func(
     k_descale: Descale = None,
     v_descale: Descale = None,
     num_splits: int = 0,
+    return_max_logits: bool = False,
 ) -> Any:
     """`flash_attn_func` on sequences laid end to end.
 
@@ -210,7 +216,7 @@ def flash_attn_varlen_func(
         "varlen", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured,
+        mods=mods, captured=captured, max_logits=return_max_logits,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
         num_splits=num_splits, block_table=block_table,
     )  # fmt: skip
@@ -245,6 +251,7 @@ def flash_attn_varlen_kvpacked_func(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    return_max_logits: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` with k and v stacked as (tokens_k, 2, kv_heads, head_dim)."""
     kv, k, v = unpack("kv", kv, 2, VARLEN)
@@ -253,7 +260,7 @@ def flash_attn_varlen_kvpacked_func(
         "varlen", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured,
+        mods=mods, captured=captured, max_logits=return_max_logits,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse, kv)
@@ -284,6 +291,7 @@ def flash_attn_varlen_qkvpacked_func(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    return_max_logits: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` with q, k and v stacked as (tokens, 3, heads, head_dim)."""
     qkv, q, k, v = unpack("qkv", qkv, 3, VARLEN)
@@ -292,7 +300,7 @@ def flash_attn_varlen_qkvpacked_func(
         "varlen", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured,
+        mods=mods, captured=captured, max_logits=return_max_logits,
         cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens, max_seqlen_q=max_seqlen, max_seqlen_k=max_seqlen,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse, qkv)

@@ -74,8 +74,10 @@ def as_mask_mod(block_mask: Any, mask_mod: checks.Mod, q: Any, k: Any) -> checks
     rows, columns = (queries + height - 1) // height, (keys + width - 1) // width
     table = _table(block_mask, batch, heads, rows, columns, q.device)
 
+    by_batch, by_head = table.shape[0] != 1, table.shape[1] != 1  # those that do not read an index share their lists
+
     def in_blocks(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        block = table[b, h, q_idx // height, kv_idx // width]
+        block = table[b if by_batch else 0, h if by_head else 0, q_idx // height, kv_idx // width]
         shown = True if within_block is None else within_block(b, h, q_idx, kv_idx)
         return torch.where(block == _PARTIAL, shown, block == _FULL)
 

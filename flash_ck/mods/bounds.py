@@ -13,11 +13,11 @@ _MAX_STEPS = 256  # on intervals: more would take long to compile, and prove lit
 _GRAIN = 64  # no tile is worth having whose sides are below this
 
 # Each is a function of its own name in the namespace `bounds`. Any other primitive is followed only on exact operands.
-_ON_INTERVALS = frozenset(
-    "add subtract multiply negate absolute minimum maximum floor_divide truncate_divide shift_right floor"
-    " less at_most equal unequal where".split()
-)
-_ON_BOOLS = frozenset(("bit_and", "bit_or"))
+_ON_INTERVALS = """
+    add subtract multiply negate absolute minimum maximum floor_divide truncate_divide shift_right floor
+    less at_most equal unequal where
+"""
+_ON_BOOLS = ("bit_and", "bit_or")
 
 
 def _followers(nodes: list[Node], argument: Node) -> set[Node]:
@@ -35,7 +35,7 @@ def _step(node: Node, operands: list[str]) -> str:
         return f"bounds::load<{result}, {source.STORED_TYPES[dtype]}>({', '.join([f'captured[{slot}]', *operands])})"
     if node.primitive == "cast":
         return f"bounds::cast<{result}>({operands[0]})"
-    if node.primitive in _ON_INTERVALS or (node.primitive in _ON_BOOLS and node.kind == Kind.BOOL):
+    if node.primitive in _ON_INTERVALS.split() or (node.primitive in _ON_BOOLS and node.kind == Kind.BOOL):
         return f"bounds::{node.primitive}({', '.join(operands)})"
     value = source.expression(node, [f"{name}.least" for name in operands])
     exact = " && ".join(f"{name}.is_point()" for name in operands)
@@ -57,7 +57,9 @@ def _on_intervals(visible: Node, mixed: list[Node], terms: dict[str, list[Node]]
         return names.get(node, f"bounds::any<{result}>()")
 
     for node in mixed:
-        body.append(f"const Bounds<{source.TYPES[node.kind]}> x{len(body)} = {_step(node, [*map(name_of, node.operands)])};")
+        body.append(
+            f"const Bounds<{source.TYPES[node.kind]}> x{len(body)} = {_step(node, [*map(name_of, node.operands)])};"
+        )
         names[node] = f"x{len(body) - 1}"
     return [*body, f"return {name_of(visible)};"]
 

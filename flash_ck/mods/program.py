@@ -107,7 +107,9 @@ def parse(mods: str) -> Program:
     loads = {(x.detail[0], x.detail[1], len(x.operands)): None for x in values if x.primitive == "load"}
     slopes = slopes_by_loads(score) if score and trained else {}
     reads = {load: slope for load, slope in slopes.items() if load.detail[0] in trained}
-    return Program(score, score and slope_of(score, ARGUMENTS[0]), results.get("mask_mod"), tuple(loads), trained, reads)
+    return Program(
+        score, score and slope_of(score, ARGUMENTS[0]), results.get("mask_mod"), tuple(loads), trained, reads
+    )
 
 
 def with_gradients(mods: str, needed: Sequence[bool]) -> str:

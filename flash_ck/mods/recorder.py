@@ -265,9 +265,7 @@ class Recorder(TorchFunctionMode):
         for slot, other in enumerate(self.captured):
             if other is tensor:
                 return slot
-        if tensor.requires_grad and torch.is_grad_enabled():
-            problem = "it needs a gradient, which only `bias` gets; detach it, or pass it as `bias`"
-        elif tensor.device != self.device:
+        if tensor.device != self.device:
             problem = f"it is on {tensor.device}, and the other inputs are on {self.device}"
         elif tensor.dim() > program.MAX_AXES or len(self.captured) == program.MAX_TENSORS:
             problem = f"a call may capture {program.MAX_TENSORS} tensors of up to {program.MAX_AXES} axes"

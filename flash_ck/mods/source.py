@@ -40,7 +40,12 @@ _INDICES = "int batch, int head, int query, int key, const Captured* captured"
 # A kernel holds a copy of an inlined function for each score of a lane. At this size that takes 20 s to compile.
 _MAX_INLINED_SIZE = 512
 # About how many plain operations these are as long to compile as.
-_SIZES = {"load": 6, "gradient_of": 12, "erf": 12, **dict.fromkeys(("floor_divide", "truncate_divide", "fmod", "power", "sin", "cos"), 24)}
+_SIZES = {
+    "load": 6,
+    "gradient_of": 12,
+    "erf": 12,
+    **dict.fromkeys(("floor_divide", "truncate_divide", "fmod", "power", "sin", "cos"), 24),
+}
 
 
 def literal(value: float, kind: Kind) -> str:
@@ -118,7 +123,9 @@ def device_source(mods: str) -> str:
     if reads:
         pairs = [x for load, by_load in reads.items() for x in (replace(load, primitive="gradient_of"), by_load)]
         members.append(f"static constexpr int kReads = {len(reads)};")
-        members += function(f"Reads<kReads> reads(float score, {_INDICES})", pairs, "{{{{" + "{{{}, {}}}, " * len(reads) + "}}}}")
+        members += function(
+            f"Reads<kReads> reads(float score, {_INDICES})", pairs, "{{{{" + "{{{}, {}}}, " * len(reads) + "}}}}"
+        )
     if visible is not None:
         members.append("static constexpr bool kMask = true;")
         members += function(f"bool visible({_INDICES})", [visible], "{}")

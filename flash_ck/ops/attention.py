@@ -1,5 +1,6 @@
 """The attention ops. Each fake kernel is the allocation that its real kernel starts with."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from flash_ck import backends
 from flash_ck.backends.protocol import Append, Gradients
 from flash_ck.call import Attention
 from flash_ck.checks import lse_dtype, lse_shape, output_dtype
+from flash_ck.mods import program
 from flash_ck.ops import bounds, overlap
 from flash_ck.ops.library import Op
 
@@ -39,11 +41,11 @@ def _allocate_forward(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     q = call.q
     out = _allocate_out(q, call.v) if into is None else into
-    lse = _allocate_lse(q, 2) if with_remainder else _allocate_lse(q)
+    lse = _allocate_lse(q, 3) if call.max_logits else _allocate_lse(q, 2) if with_remainder else _allocate_lse(q)
     if not with_random_bytes:
         return out, lse, None
     keys = call.k.shape[1] if call.cu_seqlens_q is None else call.max_seqlen_k
-    return out, lse, q.new_empty((*lse.shape[with_remainder:], keys), dtype=torch.uint8)
+    return out, lse, q.new_empty((*lse_shape(q), keys), dtype=torch.uint8)
 
 
 def run_forward(
@@ -157,6 +159,7 @@ def run_backward(
     with_dbias: bool,
     into: Buffers | None = None,
     with_delta: bool = True,
+    dcaptured: Sequence[Tensor | None] = (),
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Any]:
     """Gives dq, dk, dv, dbias and delta. The first three are written to `into`, if that is given.
 
@@ -164,21 +167,57 @@ def run_backward(
     """
     dq, dk, dv, dbias, delta = _allocate_backward(call, with_dbias, into, with_delta)
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    backends.select(call.q).backward(call, Gradients(out, lse, dout, dlse, dq, dk, dv, dbias, delta, deterministic))
+    if call.mods and program.parse(call.mods).trained:
+        if deterministic:
+            raise ValueError("deterministic must be False if a tensor that score_mod captures needs a gradient")
+        if not dcaptured:
+            raise ValueError("mods must ask for no gradients in this op")
+    gradients = Gradients(out, lse, dout, dlse, dq, dk, dv, dbias, delta, deterministic, dcaptured)
+    backends.select(call.q).backward(call, gradients)
     return dq, dk, dv, dbias, delta
 
 
+_BACKWARD_ARGUMENTS = {
+    "out": "Tensor",
+    "lse": "Tensor",
+    "dout": "Tensor",
+    "dlse": "Tensor?",
+    "deterministic": "bool",
+    "with_dbias": "bool",
+}
 backward = Op(
     "backward",
-    {
-        "out": "Tensor",
-        "lse": "Tensor",
-        "dout": "Tensor",
-        "dlse": "Tensor?",
-        "deterministic": "bool",
-        "with_dbias": "bool",
-    },
+    _BACKWARD_ARGUMENTS,
     "(Tensor, Tensor, Tensor, Tensor, Tensor)",
     run_backward,
     lambda call, *arguments: _allocate_backward(call, with_dbias=arguments[-1]),
+)
+
+
+def _captured_sizes(call: Attention) -> list[int]:
+    trained = program.parse(call.mods).trained
+    return [x.numel() if slot in trained else 0 for slot, x in enumerate(call.captured)]
+
+
+def captured_gradients(call: Attention, joined: Tensor) -> list[Tensor | None]:
+    """Views of the gradients that lie end to end in `joined`: one for each captured tensor that the mods name."""
+    trained, parts = program.parse(call.mods).trained, joined.split(_captured_sizes(call))
+    return [parts[slot].view(x.shape) if slot in trained else None for slot, x in enumerate(call.captured)]
+
+
+def _allocate_captured(call: Attention) -> Tensor:
+    return call.q.new_zeros(sum(_captured_sizes(call)), dtype=lse_dtype(call.q))
+
+
+def _run_backward_with_captured(call: Attention, *arguments: Any) -> tuple[Any, ...]:
+    joined = _allocate_captured(call)
+    return *run_backward(call, *arguments, dcaptured=captured_gradients(call, joined)), joined  # type: ignore[misc]
+
+
+backward_with_captured = Op(
+    "backward_with_captured",
+    _BACKWARD_ARGUMENTS,
+    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _run_backward_with_captured,
+    lambda call, *arguments: (*_allocate_backward(call, with_dbias=arguments[-1]), _allocate_captured(call)),
 )

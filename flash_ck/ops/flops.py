@@ -42,4 +42,5 @@ def _register(op: Op, packet: Any, qk_products: int, value_products: int) -> Non
 
 for _name in ("forward", "forward_into", "append_forward"):
     _register(getattr(attention, _name), getattr(torch.ops.flash_ck, _name), qk_products=1, value_products=1)
-_register(attention.backward, torch.ops.flash_ck.backward, qk_products=3, value_products=2)
+for _name in ("backward", "backward_with_captured"):
+    _register(getattr(attention, _name), getattr(torch.ops.flash_ck, _name), qk_products=3, value_products=2)

@@ -25,6 +25,7 @@ _SCHEMA_TYPES = {
     Sequence[Tensor]: "Tensor[]",
     int: "SymInt",
     int | None: "SymInt?",
+    bool: "bool",
     float: "float",
     str: "str",
 }

@@ -82,11 +82,9 @@ class Solution(Generic[ProblemType]):
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         """In the order of their launches: one, or for "bwd" three, of which the main one is the second."""
-        if self.problem.op != "bwd":
+        if self.problem.op != "bwd" or self._tiling.whole:
             return (self._kernel,)
-        prepare, finish = helpers.backward_ends(
-            self.problem, self._tiling, self._pipeline.folds_statistics(self.problem)
-        )
+        prepare, finish = self._backward_ends
         return prepare, self._kernel, finish
 
     def blocks(self, sizes: Sizes, splits: int = 1) -> tuple[int, ...]:
@@ -121,6 +119,10 @@ class Solution(Generic[ProblemType]):
         return self._pipeline.kernel(self.problem, self._target, self._tiling)
 
     @property
+    def _backward_ends(self) -> tuple[Kernel, Kernel]:
+        return helpers.backward_ends(self.problem, self._tiling, self._pipeline.folds_statistics(self.problem))
+
+    @property
     def _lister(self) -> Kernel:
         wave_rows = self._pipeline.wave_rows(self.problem, self._tiling)
         return helpers.lister(self.problem, self._tiling, self._target, wave_rows)
@@ -149,6 +151,7 @@ class Solution(Generic[ProblemType]):
             persistent=self._pipeline.persistent,
             folds_statistics=self._pipeline.folds_statistics(self.problem),
             deterministic=self.problem.deterministic,
+            whole=self._tiling.whole,
             listing=self._listing,
             **self.tensor_boxes,
         )

@@ -22,6 +22,7 @@ from flash_ck.rtc.toolchain.log import logger
 from flash_ck.rtc.toolchain.targets import find_target
 
 VERSION = 1
+_PRIVATE: dict[str, Any] = {each.name: each.default for each in fields(Problem) if not each.repr}
 
 _Key = tuple[str, Problem]  # a device's name, and a class of calls
 
@@ -46,8 +47,9 @@ def results(file: Path) -> list[dict[str, Any]]:
 
 
 def _key(device: str, problem: Problem) -> _Key:
+    """A split backward pass has the tiles of the unsplit one."""
     queries, keys = _C.query_class(problem.seqlen_q), _C.key_class(problem.seqlen_k)
-    return device, replace(problem, seqlen_q=queries, seqlen_k=keys, _listed=False, _mask_function=None)
+    return device, replace(problem, seqlen_q=queries, seqlen_k=keys, split_heads=False, **_PRIVATE)
 
 
 def _parse(result: Mapping[str, Any]) -> _Key:
@@ -58,7 +60,7 @@ def _parse(result: Mapping[str, Any]) -> _Key:
             if isinstance(field.default, int) and not isinstance(value := getattr(key[1], field.name), int):
                 raise ValueError(f"{field.name} must be like {json.dumps(field.default)}, got {json.dumps(value)}")
         target = find_target(result["device"].rpartition("(")[2].removesuffix(")"))
-        names = [solution.name for solution in key[1]._ranked(target.arch)]
+        names = [solution.name for solution in replace(key[1], _short=True)._ranked(target.arch)]
     except (TypeError, AttributeError) as error:
         raise ValueError(error) from None
     if result["solution"] not in names:
@@ -103,7 +105,11 @@ def store(device: str, problem: Problem, microseconds: Mapping[str, float]) -> N
         except (ValueError, TypeError, AttributeError):
             return False
 
-    given = {each.name: value for each in fields(problem) if each.repr and (value := getattr(problem, each.name)) != each.default}
+    given = {
+        each.name: value
+        for each in fields(problem)
+        if each.repr and (value := getattr(problem, each.name)) != each.default
+    }
     fastest = min(microseconds, key=microseconds.__getitem__)
     result = {"device": device, "problem": given, "solution": fastest, "microseconds": dict(microseconds)}
     file = path().resolve()  # so that a link is written through, and not replaced

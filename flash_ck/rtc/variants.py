@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from flash_ck.rtc.pipelines import helpers
+from flash_ck.rtc.pipelines.tiling import SHORT_KEYS
 from flash_ck.rtc.problem import Problem
 from flash_ck.rtc.solution import Solution
 from flash_ck.rtc.toolchain.kernel import Kernel
 
 # Between them they meet every row that a length can select. Decoding comes first, since it soon follows any prompt.
 _LENGTHS = tuple(2**power for power in range(16))
+_SHORT_LENGTHS = tuple(length for length in _LENGTHS if 16 <= length <= SHORT_KEYS)
 
 
 def packed_heads(problem: Problem, group: int) -> int:
@@ -29,10 +31,17 @@ def is_listed(problem: Problem, batch_invariant: bool) -> bool:
     return is_masked(problem) and (batch_invariant or queries * keys > 256 * 256 or max(queries, keys) > 2048)
 
 
+def is_short(problem: Problem, many_sequences: bool) -> bool:
+    """One launch makes any backward pass quicker. Forward, small blocks pay only where they are many."""
+    return problem.seqlen_k <= SHORT_KEYS and not problem._listed and (problem.op == "bwd" or many_sequences)
+
+
 def launched_by(solution: Solution[Problem]) -> tuple[Kernel, ...]:
     """Its own kernels; after those of a split call, the one that merges the splits; and last its lister."""
     problem = solution.problem
     merge = [helpers.combine(problem.output_dtype, problem.value_dim)] if problem.op == "splitkv" else []
+    if problem.split_heads and solution._tiling.whole:
+        merge = [solution._backward_ends[1]]
     return (*solution.kernels, *merge, *([solution._lister] if problem._listed else []))
 
 
@@ -41,10 +50,11 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
     backward = problem.op == "bwd"
     # The length of their rows decides whether a bias or a mask is aligned.
     biases, masks = ((True, False) if dtype else (True,) for dtype in (problem.bias_dtype, problem.mask_dtype))
-    splits = (False, True) if (group > 1 if backward else not problem.dropout) else (False,)
+    splits = (False, True) if backward or not problem.dropout else (False,)
     # An axis that a bias is broadcast along may have the size 1.
     gradients = ("stored", "summed") if problem.bias_gradient else (None,)
     walks = (True, False) if is_masked(problem) else (False,)
+    short: list[Problem] = []  # they come last, since few programs need them
     forms = itertools.product(lengths, splits, biases, masks, gradients, walks)
     for length, split, aligned_bias, aligned_mask, gradient, listed in forms:
         variant = replace(
@@ -57,4 +67,8 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
             bias_gradient=gradient,
             _listed=listed,
         )
-        yield replace(variant, packed_heads=packed_heads(variant, group))
+        variant = replace(variant, packed_heads=packed_heads(variant, group), _short=False)
+        yield variant
+        if not listed and variant.op != "splitkv" and not problem.page_size:
+            short += (replace(variant, seqlen_k=keys, _short=True) for keys in _SHORT_LENGTHS)
+    yield from short

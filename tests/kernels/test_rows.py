@@ -66,7 +66,8 @@ def test_row(use_backend, name, target, op, tier, tiling, row, variant):
     if tiling.shared_kib > find_target(target).shared_kib or (tiling.fp8 and not find_target(target).fp8):
         pytest.skip(f"the row is for others of {target}'s family")
     backend = use_backend(name)
-    make_options, less = VARIANTS["causal" if tiling.fp8 or tiling.widens_late else variant]
+    is_special = tiling.fp8 or tiling.widens_late or (tiling.whole and variant == "listed")
+    make_options, less = VARIANTS["causal" if is_special else variant]
     if (op, row.split()[0], tiling.asynchronous) == ("fwd", "cdna", True):
         less = [columns // 32 * 32 for columns in less]  # it refuses other head dims
     # The tile's own loop goes round its stages, and both of its edges are ragged.
@@ -74,6 +75,7 @@ def test_row(use_backend, name, target, op, tier, tiling, row, variant):
     sq, sk = (
         (tiling.queries + 5, steps * tiling.keys + 7) if op == "fwd" else (steps * tiling.queries + 5, tiling.keys + 7)
     )
+    sk -= 10 * tiling.whole
     tensors = backend.qkv(1, sq, sk, 2, 1, tier.head_dim - less[0], tier.value_dim - less[1])
     narrow = "qkv" if tiling.fp8 else "kv" if tiling.widens_late else ""
     tensors = [x.to(backend.fp8) if name in narrow else x for name, x in zip("qkv", tensors, strict=True)]

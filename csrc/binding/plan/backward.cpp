@@ -1,60 +1,123 @@
 // Plans the backward pass.
+#include <cmath>
+#include <numeric>
+#include <utility>
+
 #include "binding/plan/planners.h"
 
 namespace flash_ck::binding {
+namespace {
 
-// A block sums dk and dv over a KV head's query heads. With too few blocks, several share the heads out.
-int choose_head_splits(const Sizes& sizes, int units) {
-  constexpr int kTypicalKeys = 128;  // in a tile
-  const i64 group = sizes.heads / sizes.kv_heads;
-  const i64 blocks = std::max<i64>(sizes.key_slots(kTypicalKeys) * sizes.kv_heads, 1);
-  // Two rounds of blocks are the fewest that can even out a causal mask's triangle.
-  int splits = 1;
-  while (splits < group && (group % splits != 0 || blocks * splits < 1.9 * units)) ++splits;
-  return splits;
+// Costs, in steps of the main loop.
+constexpr double kItemSteps = 2.5;      // loading a tile of keys, and storing its gradients
+constexpr double kPartialSteps = 3;     // writing those in fp32 instead, and reading them again
+constexpr double kUnevenEnding = 1.05;  // items of unequal length, longest first, over their mean load
+
+constexpr int kMaxBackwardSplits = 64;
+// The partial results may take this much, or what dk and dv would for each query head.
+constexpr i64 kPartialBytes = 32 << 20;
+
+// A block sums dk and dv over a KV head's query heads and over their queries. Where that leaves too few blocks, or one
+// that ends long after the rest, several share that work out: by heads as far as they divide, and then by queries.
+int choose_splits(const Attention& call, const Tiles& tiles, const Gpu& gpu) {
+  const Sizes sizes = call.sizes();
+  const AttentionParams& params = call.params;
+  const i64 group = sizes.heads / sizes.kv_heads, units = gpu.units * tiles.resident_blocks;
+  const double items = std::max<i64>(tiles.key_tiles(sizes), 1);
+
+  // The steps of the longest item, and of the mean one.
+  double most = call.longest_q(), mean = sizes.packed_queries ? double(sizes.queries) / sizes.batch : most;
+  if (params.window_left >= 0 && params.window_right >= 0) {
+    most = std::min<double>(most, 1.0 * params.window_left + params.window_right + tiles.keys);
+    mean = std::min(mean, most);
+  } else if (params.window_right >= 0) {
+    mean -= std::min<double>(mean, call.longest_k() - std::min<i64>(call.longest_k(), tiles.keys)) / 2;
+  }
+  const bool even = mean >= most;
+  const double steps = group * std::ceil(most / tiles.queries), mean_steps = steps * std::min(mean / most, 1.0);
+
+  auto cost = [&](int splits) {
+    const double more = kItemSteps + (splits > 1) * kPartialSteps, longest = std::ceil(steps / splits) + more;
+    if (even) return std::ceil(items * splits / units) * longest;
+    return std::max(longest, kUnevenEnding * items * (mean_steps + splits * more) / units);
+  };
+  const i64 elements =
+      (sizes.packed_keys ? 1 : sizes.batch) * sizes.keys * sizes.kv_heads * (call.k.size(-1) + call.v.size(-1));
+  const i64 room = std::max(group / 2, kPartialBytes / std::max<i64>(4 * elements, 1));
+  // The turns of a deterministic pass, and a mask's lists, are of whole heads.
+  const bool by_queries = tiles.whole || !(tiles.deterministic || tiles.listing);
+  int best = 1;
+  for (int splits = 2; splits <= std::min<double>({steps, 1.0 * room, kMaxBackwardSplits}); ++splits) {
+    if ((by_queries || group % splits == 0) && cost(splits) < 0.95 * cost(best)) best = splits;
+  }
+  return best;
 }
+
+// Points dk and dv at fp32 partial results, and gives the blocks that sum those.
+i64 split(Supplier& supplier, const Attention& call, int splits) {
+  const Sizes sizes = call.sizes();
+  AttentionParams& params = call.params;
+  const i64 rows = (sizes.packed_keys ? 1 : sizes.batch) * sizes.keys * sizes.kv_heads;
+  const i64 key_columns = call.k.size(-1), value_columns = call.v.size(-1);
+  const auto [dk, dv, _] = supplier.workspaces({4 * splits * rows * key_columns, 4 * splits * rows * value_columns});
+  auto partial = [&](void* data, i64 width) {
+    return View{data, sizes.keys * sizes.kv_heads * width, width, sizes.kv_heads * width, 1, rows * width};
+  };
+  params.dk_sum = std::exchange(params.dk, partial(dk, key_columns));
+  params.dv_sum = std::exchange(params.dv, partial(dv, value_columns));
+  params.splits = splits;
+  params.query_splits = splits / std::gcd<i64>(splits, sizes.heads / sizes.kv_heads);
+  return ceil_div(rows * (key_columns + value_columns) / kSummedColumns, kHelperThreads);
+}
+
+}  // namespace
 
 void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const Gradients& gradients) {
   fill_shared(call);
   const Sizes sizes = call.sizes();
-  const bool split = gradients.dk.rank > call.k.rank;
-  const Op op = split ? Op::kSplitBackward : Op::kBackward;
+  const Tiles& unsplit = supplier.tiles(Op::kBackward, call.longest_q());
+  const int splits = call.k.empty() ? 1 : choose_splits(call, unsplit, plan.gpu);
+  const Op op = splits > 1 ? Op::kSplitBackward : Op::kBackward;
   const Tiles& tiles = supplier.tiles(op, call.longest_q());
   const std::span<const Entry> kernels = supplier.kernels(op, call.longest_q());
-  const auto [statistics, dq_sums, turns] = supplier.workspaces(tiles.backward_workspaces(sizes));
 
-  auto key_gradient = [&](const Tensor& tensor) {
-    View view = tensor.by_token();
-    view.split = split ? tensor.strides[0] : 0;
-    return view;
-  };
   AttentionParams& params = call.params;
   params.out = gradients.out.by_token();
   params.dout = gradients.dout.by_token();
   params.dq = gradients.dq.by_token();
-  params.dk = key_gradient(gradients.dk);
-  params.dv = key_gradient(gradients.dv);
+  params.dk = gradients.dk.by_token();
+  params.dv = gradients.dv.by_token();
   params.dbias = gradients.dbias.by_score();
   params.lse = call.view_of(gradients.lse);
   params.lse_remainder = call.remainder_of(gradients.lse);
   params.dlse = gradients.dlse.by_query();
   params.delta = gradients.delta.by_query();
+  const i64 summing_blocks = splits > 1 ? split(supplier, call, splits) : 0;
+  const i64 items = tiles.key_tiles(sizes) * splits;
+  if (tiles.whole) {
+    plan.add(kernels[0], params, items);
+    if (splits > 1) plan.add(kernels[1], params, summing_blocks);
+    return;
+  }
+
+  const auto [statistics, dq_sums, turns] = supplier.workspaces(tiles.backward_workspaces(sizes));
   params.statistics = static_cast<float*>(statistics);
   params.dq_sums = static_cast<float*>(dq_sums);
   params.turns = static_cast<int*>(turns);
-  params.splits = split ? gradients.dk.sizes[0] : 1;
 
   // A block streams q and dout, and adds to fp32 dq. Half of the L2 for those timed best, unless the order is fixed.
   const i64 head_bytes = call.longest_q() * (6 * call.q.size(-1) + 2 * call.v.size(-1)) * (tiles.deterministic ? 1 : 2);
   params.heads_per_sweep = heads_per_sweep(call, plan.gpu, head_bytes, 1, tiles.deterministic);
+  // A few rounds of items end together only if the longest of them all go first.
+  if (items <= 4 * plan.gpu.units && params.window_right >= 0) params.heads_per_sweep = 1 << 30;
 
   if (tiles.listing) plan_lists(plan, supplier, call, tiles, kernels.back(), /*backward=*/true);
   const i64 query_tiles = tiles.query_tiles(sizes);
   params.work_items = saturate(query_tiles);
   plan.add(kernels[0], params, query_tiles);
-  plan.add_solution(kernels[1], tiles, params, tiles.key_tiles(sizes) * params.splits,
+  plan.add_solution(kernels[1], tiles, params, items,
                     {.q = &call.q, .k = &call.k, .v = &call.v, .dout = &gradients.dout});
-  plan.add(kernels[2], params, query_tiles);
+  plan.add(kernels[2], params, query_tiles + summing_blocks);
 }
 
 }  // namespace flash_ck::binding

@@ -59,7 +59,8 @@ class ForwardPlanner {
     const i64 tokens = one_tile ? params.max_queries : sizes_.queries, columns = outputs_.out.size(-1);
     const i64 rows = entries * tokens * sizes_.heads, lse_bytes = 4 * params.splits * rows;
     float* const max_logits = call_.max_logits_of(outputs_.lse);
-    const auto [out, lse, remainder] = supplier_.workspaces({lse_bytes * columns, lse_bytes, lse_bytes << bool(max_logits)});
+    const auto [out, lse, remainder] =
+        supplier_.workspaces({lse_bytes * columns, lse_bytes, lse_bytes << bool(max_logits)});
     auto partial = [&](void* data, i64 width) {
       return View{data, tokens * sizes_.heads * width, width, sizes_.heads * width, 1, rows * width};
     };
@@ -88,7 +89,8 @@ class ForwardPlanner {
 
   void add_solution(std::span<const Entry> kernels, const Tiles& tiles, i64 items) {
     if (tiles.listing) plan_lists(plan_, supplier_, call_, tiles, kernels.back(), /*backward=*/false);
-    plan_.add_solution(kernels[0], tiles, call_.params, items, {.q = &call_.q, .k = &call_.k, .v = &call_.v, .out = &outputs_.out});
+    plan_.add_solution(kernels[0], tiles, call_.params, items,
+                       {.q = &call_.q, .k = &call_.k, .v = &call_.v, .out = &outputs_.out});
   }
 
   Plan& plan_;

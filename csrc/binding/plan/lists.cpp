@@ -41,8 +41,9 @@ void plan_lists(Plan& plan, Supplier& supplier, const Attention& call, const Til
   const i64 budget = std::max({kBitBytes, q_bytes / 2, elements(mask) * tile_bytes / listing.tile_scores * 9 / 8});
   const i64 slots = std::min({ceil_div(capacity, parts) * parts, budget / (rows * tile_bytes), i64{kMaxBitSlots}});
   const i64 turns = tiles.deterministic ? rows * capacity : 0;
-  const auto [entries, bits, extremes] = supplier.workspaces(
-      {4 * (words + turns), std::max<i64>(rows * slots, 1) * tile_bytes, (rows + columns) * listing.terms * i64{sizeof(Extremes)}});
+  const auto [entries, bits, extremes] =
+      supplier.workspaces({4 * (words + turns), std::max<i64>(rows * slots, 1) * tile_bytes,
+                           (rows + columns) * listing.terms * i64{sizeof(Extremes)}});
   lists = {.entries = static_cast<int*>(entries),
            .bits = bits,
            .turns = static_cast<int*>(entries) + words,

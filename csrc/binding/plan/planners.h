@@ -13,7 +13,8 @@ enum class Op { kForward, kSplitForward, kBackward, kSplitBackward };
 class Supplier {
  public:
   virtual const Tiles& tiles(Op op, i64 queries) = 0;
-  // The solution's own kernels; then for kSplitForward the one that merges the splits; and last its lister, if any.
+  // The solution's own kernels; then the one that merges its splits, if none of those does; and last its lister, if
+  // any.
   virtual std::span<const Entry> kernels(Op op, i64 queries) = 0;
   virtual const Entry& random_bytes_kernel() = 0;
   // Scratch memory of these sizes, which lasts until the launches have run. A size of 0 gives null.
@@ -25,7 +26,6 @@ struct Outputs {
 };
 
 void plan_forward(Plan& plan, Supplier& supplier, const Attention& call, const Outputs& outputs);
-// With head splits, dk and dv have a first axis of fp32 partial results.
 void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const Gradients& gradients);
 // Comes before the launch that walks by them, once its parameters say which sequences it serves.
 void plan_lists(Plan& plan, Supplier& supplier, const Attention& call, const Tiles& tiles, const Entry& lister,
@@ -36,8 +36,6 @@ void plan_combine(Plan& plan, const Entry& kernel, CombineParams params, i64 ent
 
 // How many ways to split `keys`, so that so many tiles fill the GPU.
 int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ragged);
-// Among how many blocks to share out each KV head's query heads.
-int choose_head_splits(const Sizes& sizes, int units);
 
 // What both passes have in their parameters.
 void fill_shared(const Attention& call);

@@ -41,11 +41,14 @@ struct Tiles {
   bool few_queries;     // whether it is made for decoding, and so is bound by memory
   bool persistent;      // whether its blocks stay for more work
   bool folds_statistics, deterministic;
+  bool whole;  // whether a block of the backward pass takes all of a sequence's keys
   std::optional<Listing> listing;
   std::optional<Box> q_box, k_box, v_box, out_box, dout_box;
 
   i64 query_tiles(const Sizes& sizes) const { return sizes.query_slots(queries) * (sizes.heads / packed_heads); }
-  i64 key_tiles(const Sizes& sizes) const { return sizes.key_slots(keys) * sizes.kv_heads; }
+  i64 key_tiles(const Sizes& sizes) const {
+    return (whole ? sizes.batch + 2 * sizes.packed_keys : sizes.key_slots(keys)) * sizes.kv_heads;
+  }
 
   // The bytes of `statistics`, `dq_sums` and `turns`.
   std::array<i64, 3> backward_workspaces(const Sizes& sizes) const {

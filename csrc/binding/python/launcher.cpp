@@ -109,6 +109,7 @@ class Launcher::Call : public Supplier {
       if (held.op == op && held.queries == queries) return *held.choice;
     }
     const i64 seqlen_q = query_class(queries), seqlen_k = key_class(attention.longest_k());
+    const bool many = attention.has_many_sequences(launcher_.gpu_.units);
     auto make = [&] {
       py::dict fields = Layouts(attention).fields();
       fields["seqlen_q"] = seqlen_q;
@@ -117,10 +118,11 @@ class Launcher::Call : public Supplier {
       fields["split_heads"] = op == Op::kSplitBackward;
       if (own_fields) own_fields(fields);
       const py::tuple found =
-          launcher_.catalogue_.attr("choose")(record.object(), fields, attention.is_batch_invariant());
+          launcher_.catalogue_.attr("choose")(record.object(), fields, attention.is_batch_invariant(), many);
       return Choice{found[1].cast<Tiles>(), found[0]};
     };
-    return *held_.emplace_back(op, queries, launcher_.choice(Key(signature).add(op, seqlen_q, seqlen_k), make)).choice;
+    return *held_.emplace_back(op, queries, launcher_.choice(Key(signature).add(op, seqlen_q, seqlen_k, many), make))
+                .choice;
   }
 
   Launcher& launcher_;
@@ -153,12 +155,15 @@ bool Launcher::backward(py::handle attention, py::handle given, bool as_it_is, b
   const Gradients gradients = gradients_of(record);
   if (!as_it_is) {
     const auto rows = {&gradients.out, &gradients.dout, &gradients.dq, &gradients.dk, &gradients.dv};
-    if (!call.attention.conforms() || gradients.dbias || choose_head_splits(call.attention.sizes(), gpu_.units) > 1 ||
+    if (!call.attention.conforms() || gradients.dbias ||
         !std::ranges::all_of(rows, [](const Tensor* tensor) { return load_bytes(*tensor) == kCellBytes; }))
       return false;
   }
   relocate(record);
   call.begin();
+  int slot = 0;
+  for (const py::handle gradient : record.get<"dcaptured">())
+    call.attention.params.captured[slot++ % Captured::kMaxTensors].gradient = read(gradient).pointer<float>();
   call.signature.add(gradients.deterministic, bool(gradients.dbias), sums_dbias);
   call.own_fields = [&](py::dict& fields) {
     fields["deterministic"] = gradients.deterministic;
@@ -199,11 +204,6 @@ void Launcher::combine(py::handle out_partial, py::handle lse_partial, py::handl
   plan_combine(plan, helper(Key().add('c', whole.dtype, whole.size(-1)), "combine", out)->kernels[0], params,
                params.batch, whole.size(-1));
   run(plan);
-}
-
-int Launcher::head_splits(py::handle call) const {
-  AttentionParams unused;
-  return choose_head_splits(attention_of(Record<Attention>(call), unused).sizes(), gpu_.units);
 }
 
 template <class Make>

@@ -15,7 +15,6 @@ class Launcher {
   bool backward(py::handle call, py::handle gradients, bool as_it_is, bool sums_dbias);
   bool append(py::handle call, py::handle rotated_q);
   void combine(py::handle out_partial, py::handle lse_partial, py::handle out, py::handle lse);
-  int head_splits(py::handle call) const;
 
   static inline int generation = 0;  // the choices of earlier ones are void
   static inline bool separate_workspaces = false;

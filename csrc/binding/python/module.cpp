@@ -59,13 +59,16 @@ void bind_arithmetic(py::module_& module) {
            "packed_queries"_a, "packed_keys"_a)
       .def("query_slots", &Sizes::query_slots)
       .def("key_slots", &Sizes::key_slots);
+  py::class_<Listing>(module, "Listing")
+      .def(py::init<int, int, bool, bool>(), "tile_scores"_a, "terms"_a = 0, "reads_batch"_a = false,
+           "reads_head"_a = false);
   using MaybeBox = std::optional<Box>;
   py::class_<Tiles>(module, "Tiles")
-      .def(
-          py::init<int, int, int, int, int, bool, bool, bool, bool, MaybeBox, MaybeBox, MaybeBox, MaybeBox, MaybeBox>(),
-          "queries"_a, "keys"_a, "packed_heads"_a, "head_dim"_a, "resident_blocks"_a, "few_queries"_a, "persistent"_a,
-          "folds_statistics"_a, "deterministic"_a, "q"_a = py::none(), "k"_a = py::none(), "v"_a = py::none(),
-          "out"_a = py::none(), "dout"_a = py::none())
+      .def(py::init<int, int, int, int, int, bool, bool, bool, bool, bool, std::optional<Listing>, MaybeBox, MaybeBox,
+                    MaybeBox, MaybeBox, MaybeBox>(),
+           "queries"_a, "keys"_a, "packed_heads"_a, "head_dim"_a, "resident_blocks"_a, "few_queries"_a, "persistent"_a,
+           "folds_statistics"_a, "deterministic"_a, "whole"_a, "listing"_a, "q"_a = py::none(), "k"_a = py::none(),
+           "v"_a = py::none(), "out"_a = py::none(), "dout"_a = py::none())
       .def("query_tiles", &Tiles::query_tiles)
       .def("key_tiles", &Tiles::key_tiles)
       .def("backward_workspaces", &Tiles::backward_workspaces);
@@ -85,8 +88,7 @@ void bind_calls(py::module_& module) {
       .def("forward", &Launcher::forward)
       .def("backward", &Launcher::backward)
       .def("append", &Launcher::append)
-      .def("combine", &Launcher::combine)
-      .def("head_splits", &Launcher::head_splits);
+      .def("combine", &Launcher::combine);
   module.def("forget_choices", [] { ++Launcher::generation; });
   module.def("separate_workspaces", [](bool on) { return std::exchange(Launcher::separate_workspaces, on); });
 

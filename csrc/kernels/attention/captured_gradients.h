@@ -36,8 +36,8 @@ class RunningSum {
 
 // `scores` are what the function was given, and `gradients` are those of what it gave.
 template <class Mods, class Place, class Scores>
-DEVICE void add_captured_gradients(const Captured* captured, int batch, const Place& place,
-                                   const Scores& scores, const Scores& gradients) {
+DEVICE void add_captured_gradients(const Captured* captured, int batch, const Place& place, const Scores& scores,
+                                   const Scores& gradients) {
   // Along the diagonals, on each of which a table of distances has one element.
   constexpr int kRowStep = Scores::row_offset(1) / Scores::Lanes::kRowLanes;
   RunningSum sums[Mods::kReads];

@@ -63,8 +63,8 @@ class MaskBits {
 
   // `first_row` is the wave's, within the tile.
   static DEVICE Bits* kept(const TileLists& lists, int row, int slot, u32 first_row) {
-    return static_cast<Bits*>(lists.bits) + (i64(row * lists.slots + slot - 1) * kTileLanes +
-                                             (first_row / Scores::kRows * kWaveSize + lane_index()));
+    return static_cast<Bits*>(lists.bits) +
+           (i64(row * lists.slots + slot - 1) * kTileLanes + (first_row / Scores::kRows * kWaveSize + lane_index()));
   }
 
   // Starts their load.

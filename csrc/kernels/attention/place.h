@@ -24,7 +24,9 @@ struct QueriesDown {
 
   // The columns of a row that are in the band. They count from the lane's first, which makes each a constant.
   DEVICE Range in(const Band& band, int r) const { return band.keys_of_all({query(r), query(r) + 1}) - key(r, 0); }
-  DEVICE Block block(int i) const { return {first_query, first_head, first_row, first_key + i * Block::Scores::kColumns}; }
+  DEVICE Block block(int i) const {
+    return {first_query, first_head, first_row, first_key + i * Block::Scores::kColumns};
+  }
 };
 
 // The backward pass. Rows are keys, so that P and dS are the row operands of dV and dK.

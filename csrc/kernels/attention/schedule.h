@@ -117,7 +117,8 @@ class SequenceLists {
   // The tile to take at an item's place in the order.
   DEVICE int tile_of(const Item& item, int otherwise) const {
     if (lists_.capacity == 0) return otherwise;
-    return longest_first(item.tiles, item.tile, otherwise, [&](int tile) { return ListRow::at(lists_, row(tile))->count; });
+    return longest_first(item.tiles, item.tile, otherwise,
+                         [&](int tile) { return ListRow::at(lists_, row(tile))->count; });
   }
   DEVICE Walk<true> walk(int tile, Range band) const { return Walk<true>::of(lists_, row(tile), owner_, band); }
 
@@ -174,7 +175,8 @@ struct ForwardWork {
                          : find_item<Config::kXcds>(params.queries, params.batch, heads, params.heads_per_sweep,
                                                     kTileQueries, index, params.batch_first);
     if (Config::kFewQueries && !alike && (one_tile || !params.queries.offsets) && params.keys.used)
-      item.sequence = longest_first(params.batch, item.sequence, item.sequence, [&](int i) { return params.keys.used[i]; });
+      item.sequence =
+          longest_first(params.batch, item.sequence, item.sequence, [&](int i) { return params.keys.used[i]; });
     work.sequence = find_sequence<Config::kPaged>(params, item.sequence);
     work.band = Band::of(params, work.sequence);
     work.head = item.head % head_groups * Config::kPackedHeads;
@@ -275,26 +277,45 @@ struct BackwardWork {
   DEVICE bool exists() const { return u32(first_key) < u32(sequence.keys.capacity); }
   DEVICE Range keys() const { return {first_key, first_key + Config::kKeys}; }
 
+  // All but its tile of keys. `head` numbers the splits of all KV heads.
+  static DEVICE BackwardWork of(const AttentionParams& params, int sequence, u32 head) {
+    const int group = u32(params.heads) / params.kv_heads;
+    BackwardWork work;
+    work.sequence = find_sequence<false>(params, sequence);
+    work.band = Band::of(params, work.sequence);
+    work.kv_head = head / params.splits;
+    work.split = head % params.splits;
+    work.first_slot = flash_ck::first_slot(params.queries, params.batch, sequence, Config::kQueries);
+    const u32 by_queries = query_splits(params);
+    work.steps.heads = part_of({work.kv_head * group, (work.kv_head + 1) * group}, work.split / by_queries,
+                               params.splits / by_queries);
+    return work;
+  }
+
+  // Turns to a tile of keys, and to those of these tiles of queries that see it.
+  DEVICE void take(int key_tile, Range query_tiles) {
+    first_key = key_tile * Config::kKeys;
+    steps.first_walk.steps = band.queries_of(keys()).tiles(Config::kQueries) & query_tiles;
+  }
+
+  // This split's part of some tiles of queries.
+  DEVICE Range share(const AttentionParams& params, Range tiles) const {
+    return query_splits(params) == 1 ? tiles : part_of(tiles, u32(split) % query_splits(params), query_splits(params));
+  }
+
   static DEVICE BackwardWork find(const AttentionParams& params, u32 index) {
     const Item item = find_item<Config::kXcds>(params.keys, params.batch, params.kv_heads * params.splits,
                                                params.heads_per_sweep, Config::kKeys, index, params.batch_first);
-    const int group = u32(params.heads) / params.kv_heads;
-    BackwardWork work;
-    work.sequence = find_sequence<false>(params, item.sequence);
-    work.band = Band::of(params, work.sequence);
-    work.kv_head = u32(item.head) / params.splits;
-    work.split = u32(item.head) % params.splits;
-    work.steps.heads = part_of({work.kv_head * group, (work.kv_head + 1) * group}, work.split, params.splits);
+    BackwardWork work = of(params, item.sequence, item.head);
     const SequenceLists lists(params, params.keys, item.sequence, work.steps.heads.begin, Config::kKeys);
     // In a deterministic pass, a tile must not start before those that it waits for.
     const int tile = Config::kListed && !Config::kDeterministic ? lists.tile_of(item, item.tile) : item.tile;
-    work.first_key = item.tiles ? tile * Config::kKeys : -1;
-    work.first_slot = flash_ck::first_slot(params.queries, params.batch, item.sequence, Config::kQueries);
+    work.take(item.tiles ? tile : -1, {0, kUnlimited});
     Walk<Config::kListed>& walk = work.steps.first_walk;
-    walk.steps = work.band.queries_of(work.keys()).tiles(Config::kQueries);
-    if constexpr (Config::kListed) {
-      if (work.exists()) walk = lists.walk(tile, walk.steps);
-    }
+    if constexpr (!Config::kListed)
+      walk.steps = work.share(params, walk.steps);
+    else if (work.exists())
+      walk = lists.walk(tile, walk.steps);
     return work;
   }
 
@@ -303,10 +324,16 @@ struct BackwardWork {
   // How many key tiles before this one add to that step's dq.
   DEVICE int turn(const TileLists& lists, Step step) const {
     if constexpr (Config::kListed) {
-      if (const int row = steps.walk_of(lists, step.head).row; row >= 0) return lists.turns[row * lists.capacity + step.tile];
+      if (const int row = steps.walk_of(lists, step.head).row; row >= 0)
+        return lists.turns[row * lists.capacity + step.tile];
     }
     const Range keys = band.keys_of({step.first_query(), step.first_query() + Config::kQueries});
     return first_key / Config::kKeys - keys.tiles(Config::kKeys).begin;
+  }
+
+ private:
+  static DEVICE u32 query_splits(const AttentionParams& params) {
+    return kSame<typename Config::Output, float> ? params.query_splits : 1;
   }
 };
 

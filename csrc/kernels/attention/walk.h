@@ -8,7 +8,7 @@ namespace flash_ck {
 
 // One step of a walk.
 struct Visit {
-  static constexpr int kShown = 0;                   // every score of the tile is visible
+  static constexpr int kShown = 0;                    // every score of the tile is visible
   static constexpr int kUntested = kMaxBitSlots + 1;  // there was no room to keep its bits
 
   int tile;

@@ -2,9 +2,7 @@
 #pragma once
 
 #include "attention/schedule.h"
-#include "attention/score.h"
-#include "attention/softmax.h"
-#include "pipelines/workspace.h"
+#include "pipelines/backward_queries.h"
 
 namespace flash_ck {
 
@@ -34,56 +32,21 @@ struct QueryTileKernel {
 template <class Config>
 struct BackwardPrepare : QueryTileKernel<Config> {
   using Base = QueryTileKernel<Config>;
-  using T = typename Base::T;
-  static constexpr int kRowLanes = 8;  // 128 bytes a load
-
-  static DEVICE float dot(const T* out, const T* dout) {
-    float sum = 0;
-    UNROLL
-    for (int first = 0; first < Config::kValueDim; first += 8 * kRowLanes) {
-      const int column = first + thread_index() % kRowLanes * 8;
-      if (column >= Config::kValueDim) break;
-      const Words<4> a = *reinterpret_cast<const Words<4>*>(out + column),
-                     b = *reinterpret_cast<const Words<4>*>(dout + column);
-      UNROLL
-      for (int i = 0; i < 8; ++i) sum = fused(element_of<T>(a, i), element_of<T>(b, i), sum);
-    }
-    return sum;
-  }
+  static constexpr int kRowLanes = QueryStatistics<Config>::kLanes;
 
   static DEVICE void run(const AttentionParams& params, None&) {
     if (params.turns && block_index() == 0 && thread_index() == 0) *params.turns = 0;  // the first ticket
     const auto tile = Base::find(params, block_index());
     if (!tile.exists()) return;
     const Workspace<Config> workspace(params, tile.slot, tile.head);
-    const Span& span = tile.queries;
 
     UNROLL
     for (int first = 0; first < Config::kQueries; first += Base::kThreads / kRowLanes) {
-      const int row = first + thread_index() / kRowLanes, query = tile.first_query + row;
+      const int row = first + thread_index() / kRowLanes;
       if (row >= Config::kQueries) break;
-      float lse = kInfinity, remainder = 0, delta = 0;
-      if (query < span.length) {
-        const float* stored = span.token<const float>(params.lse, tile.head, query);
-        lse = *stored;
-        remainder = params.lse_remainder ? *beside(stored, params.lse, params.lse_remainder) : 0;
-        delta =
-            dot(span.token<const T>(params.out, tile.head, query), span.token<const T>(params.dout, tile.head, query));
-      }
-      delta = sum_lanes<kRowLanes>(delta);
-      if (thread_index() % kRowLanes != 0) continue;
-      if (magnitude(lse) == kInfinity)
-        lse = kInfinity, delta = 0;
-      else if (params.dlse.data)
-        delta -= *span.token<const float>(params.dlse, tile.head, query);
-      workspace.statistics()->base[row] = is_large(lse) ? lse : 0;
-      workspace.statistics()->shift[row] = (is_large(lse) ? remainder : lse) * -kLog2e;
-      workspace.statistics()->delta[row] = delta;
-      if constexpr (Config::kFoldsStatistics) {
-        const float shift = is_large(lse) || is_unusual(params.scale) ? 0 : -lse / params.scale;
-        workspace.statistics()->addends[row] = Addends::of(shift, -delta);
-      }
-      if (params.delta.data && query < span.capacity) *span.token<float>(params.delta, tile.head, query) = delta;
+      QueryStatistics<Config> query;
+      query.fetch(params, tile.queries, tile.head, tile.first_query + row);
+      query.commit(params, *workspace.statistics(), row);
     }
 
     for (int i = thread_index(); i < Config::kQueries * workspace.kDqColumns / 4; i += Base::kThreads)
@@ -92,7 +55,7 @@ struct BackwardPrepare : QueryTileKernel<Config> {
   }
 };
 
-// Scales the sums and rounds them into dq.
+// Scales the sums and rounds them into dq. Any further blocks sum the splits of dk and dv.
 template <class Config>
 struct BackwardFinish : QueryTileKernel<Config> {
   using Base = QueryTileKernel<Config>;
@@ -100,11 +63,12 @@ struct BackwardFinish : QueryTileKernel<Config> {
   using Part = Fragment<Config::kBlockSize, Config::kBlockSize, 32>;
 
   static DEVICE void run(const AttentionParams& params, None&) {
+    if (const int further = block_index() - params.work_items; further >= 0)
+      return sum_splits(params, u64(further) * Base::kThreads + thread_index());
     // Last tile first: what was summed last may still be in the L2.
     const auto tile = Base::find(params, params.work_items - 1 - block_index());
     if (!tile.exists()) return;
     const Workspace<Config> workspace(params, tile.slot, tile.head);
-    const Span& span = tile.queries;
     constexpr int kAcross = Workspace<Config>::kDqColumns / Part::kColumns,
                   kParts = Config::kQueries / Part::kRows * kAcross;
 
@@ -113,14 +77,36 @@ struct BackwardFinish : QueryTileKernel<Config> {
       const int part = first + wave_index(), row = part / kAcross * Part::kRows,
                 column = part % kAcross * Part::kColumns;
       if (part >= kParts) break;
-      auto query = [&](int r) { return tile.first_query + row + Part::lane_row() + Part::row_offset(r); };
       Part dq;
       workspace.dq().load(dq, row, column);
-      dq.update([&](float x, int r, int) { return query(r) < span.length ? x * params.scale : 0; });
-      store_rows<T>(dq, Config::kHeadDim - column, [&](int r) {
-        return query(r) < span.capacity ? span.token<T>(params.dq, tile.head, query(r)) + column : nullptr;
-      });
+      store_dq<Config>(params, tile.queries, tile.head, tile.first_query + row, column, dq);
     }
+  }
+
+  // A thread takes one cell of one key.
+  static DEVICE void sum_splits(const AttentionParams& params, u64 cell) {
+    constexpr int kCells = (Config::kHeadDim + Config::kValueDim) / kSummedColumns;
+    const u32 row = cell / kCells, key = row / params.kv_heads, entry = key / params.keys.tokens;
+    if (entry >= (params.keys.offsets ? 1 : params.batch)) return;
+    const int head = row % params.kv_heads, token = key % params.keys.tokens, across = cell % kCells * kSummedColumns;
+    auto sum = [&](const View& parts, const View& whole, int column) {
+      const float* first = locate<const float>(parts, entry, head, token) + column;
+      float sums[kSummedColumns] = {};
+      for (int split = 0; split < params.splits; ++split) {
+        const auto* part = reinterpret_cast<const Vector<float, 4>*>(first + split * parts.split);
+        const Vector<float, 4> low = part[0], high = part[1];
+        UNROLL
+        for (int i = 0; i < 4; ++i) sums[i] += low[i], sums[4 + i] += high[i];
+      }
+      Words<4> words;
+      UNROLL
+      for (int i = 0; i < 4; ++i) words[i] = pack_word<T>(i, [&](int c) { return sums[c]; });
+      *reinterpret_cast<Words<4>*>(locate<T>(whole, entry, head, token) + column) = words;
+    };
+    if (across < Config::kHeadDim)
+      sum(params.dk, params.dk_sum, across);
+    else
+      sum(params.dv, params.dv_sum, across - Config::kHeadDim);
   }
 };
 

@@ -74,8 +74,7 @@ class BackwardRows {
   template <class Weights>
   DEVICE void weigh(Scores& scores, const Stats& stats, Weights& weights, bool careful) {
     score_.scale_if_unusual(scores);
-    if (rarely(careful))
-      return weigh<true, true>(scores, stats, weights);
+    if (rarely(careful)) return weigh<true, true>(scores, stats, weights);
     if constexpr (Config::kListed) {
       if (bits_.hides_any()) return weigh<false, true>(scores, stats, weights);
     }

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "attention/schedule.h"
-#include "pipelines/workspace.h"
+#include "pipelines/backward_queries.h"
 #include "tile/copy.h"
 #include "tile/operands.h"
 
@@ -24,7 +24,7 @@ struct BackwardTiles {
   // Where dK and dV would not fit a wave's registers, two waves take the same keys and half of the columns each.
   static constexpr int kSharers = Config::kWavesPerKey, kWaveRows = kKeys * kSharers / kWaves;
   // The parts of dQ: as tall as they can be while each wave has one.
-  static constexpr int kPartColumns = kQueries == Config::kBlockSize ? Config::kBlockSize : 32,
+  static constexpr int kPartColumns = kQueries == Config::kBlockSize && !Config::kWhole ? Config::kBlockSize : 32,
                        kPartsAcross = kDepth / kPartColumns;
   static constexpr int kPartsDown = kWaves >= 4 * kPartsAcross ? 4 : kWaves >= 2 * kPartsAcross ? 2 : 1;
   static constexpr int kPartRows = max(Config::kBlockSize, kQueries / kPartsDown);
@@ -120,12 +120,53 @@ struct BackwardTiles {
     return {view, work.sequence.keys, work.kv_head, work.band.live_keys()};
   }
 
+  // A tile's statistics, as the kernel before left them in the workspace.
+  class PreparedStatistics {
+    using Cell = Words<kWaveSize == 64 ? 1 : 4>;
+    static constexpr int kCells = sizeof(Stats) / sizeof(Cell);
+
+   public:
+    DEVICE void fetch(const AttentionParams& params, int slot, int head) {
+      static_assert(kCells <= kThreads);
+      const Stats* stats = Workspace<Config>(params, slot, head).statistics();
+      cell_ = reinterpret_cast<const Cell*>(stats)[min(thread_index(), kCells - 1)];
+    }
+    DEVICE void commit(const AttentionParams&, Stats& stats) const {
+      if (thread_index() < kCells) reinterpret_cast<Cell*>(&stats)[thread_index()] = cell_;
+    }
+
+   private:
+    Cell cell_;
+  };
+
+  // The same, worked out by the block itself.
+  class OwnStatistics {
+    using Query = QueryStatistics<Config>;
+    static constexpr int kRows = kThreads / Query::kLanes, kPasses = ceil_div(kQueries, kRows);
+
+   public:
+    DEVICE void fetch(const AttentionParams& params, const Span& span, int head, int first_query) {
+      for_each_row([&](int pass, int row) { queries_[pass].fetch(params, span, head, first_query + row); });
+    }
+    DEVICE void commit(const AttentionParams& params, Stats& stats) const {
+      for_each_row([&](int pass, int row) { queries_[pass].commit(params, stats, row); });
+    }
+
+   private:
+    template <class Each>
+    static DEVICE void for_each_row(Each each) {
+      UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = pass * kRows + u32(thread_index()) % kThreads / Query::kLanes;
+        if ((pass + 1) * kRows <= kQueries || row < kQueries) each(pass, row);
+      }
+    }
+
+    Query queries_[kPasses];
+  };
+
   // Brings tiles of queries, with their gradients and statistics, into the stages.
   class Stream {
-    using Cell = Words<kWaveSize == 64 ? 1 : 4>;
-    static constexpr int kStatsCells = sizeof(Stats) / sizeof(Cell);
-    static_assert(kStatsCells <= kThreads);
-
    public:
     DEVICE Stream(const AttentionParams& params, const Work& work) : params_(params), work_(work) {}
 
@@ -136,15 +177,17 @@ struct BackwardTiles {
       };
       queries_.fetch(stage.queries, rows(params_.q).template from<kQueries>(step.first_query()));
       dout_.fetch(stage.dout, rows(params_.dout).template from<kQueries>(step.first_query()));
-      const Stats* stats = Workspace<Config>(params_, work_.slot(step), step.head).statistics();
-      stats_ = reinterpret_cast<const Cell*>(stats)[min(thread_index(), kStatsCells - 1)];
+      if constexpr (Config::kWhole)
+        stats_.fetch(params_, work_.sequence.queries, step.head, step.first_query());
+      else
+        stats_.fetch(params_, work_.slot(step), step.head);
       if constexpr (Config::kAsync) async_commit();
     }
 
     DEVICE void commit(Stage& stage) {
       queries_.commit(stage.queries);
       dout_.commit(stage.dout);
-      if (thread_index() < kStatsCells) reinterpret_cast<Cell*>(&stage.stats)[thread_index()] = stats_;
+      stats_.commit(params_, stage.stats);
       if constexpr (Config::kAsync) async_wait<0>();
     }
 
@@ -153,7 +196,7 @@ struct BackwardTiles {
     const Work& work_;
     TileCopy<QueryTile, T, Config::kHeadDim, kThreads, Config::kAsync> queries_;
     TileCopy<GradientTile, T, Config::kValueDim, kThreads, Config::kAsync> dout_;
-    Cell stats_;
+    If<Config::kWhole, OwnStatistics, PreparedStatistics> stats_;
   };
 
   // Without queries, nothing waits, and no kernel has cleared the tickets' counter.

@@ -114,7 +114,8 @@ class ForwardRows {
       const Lse total = is_live(r) ? totals.lse : Lse{};
       *lse = total.value;
       if (params_.lse_remainder) *beside(lse, params_.lse, params_.lse_remainder) = total.remainder;
-      if constexpr (Config::kMaxLogits) *beside(lse, params_.lse, params_.max_logits) = is_live(r) ? max_logit : -kInfinity;
+      if (Config::kMaxLogits && params_.max_logits)
+        *beside(lse, params_.lse, params_.max_logits) = is_live(r) ? max_logit : -kInfinity;
       if constexpr (Config::kSplit && Config::kFewQueries) {
         // The splits that no block takes are marked as having seen no key.
         NO_UNROLL

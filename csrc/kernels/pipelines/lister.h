@@ -67,7 +67,9 @@ class Lister {
 
     DEVICE int head() const { return index * kHeads; }
     DEVICE Range live(bool of_queries) const { return {0, of_queries ? band.queries : band.keys}; }
-    DEVICE Range row_tokens(int tile) const { return Range{tile * kRowTokens, (tile + 1) * kRowTokens} & live(kForward); }
+    DEVICE Range row_tokens(int tile) const {
+      return Range{tile * kRowTokens, (tile + 1) * kRowTokens} & live(kForward);
+    }
     DEVICE Range column_tokens(int tile) const { return {tile * kColumnTokens, (tile + 1) * kColumnTokens}; }
     DEVICE Extremes* column_extremes(const TileLists& lists, int column) const {
       return lists.extremes + (lists.rows + (i64(number) * lists.planes + index) * lists.capacity + column) * kTerms;
@@ -80,8 +82,8 @@ class Lister {
 
     static DEVICE Row find(const Params& params, int row) {
       const TileLists& lists = params.lists;
-      const Item item = find_item<1>(kForward ? params.queries : params.keys, lists.batch, 1, 1, kRowTokens,
-                                     u32(row) / lists.planes);
+      const Item item =
+          find_item<1>(kForward ? params.queries : params.keys, lists.batch, 1, 1, kRowTokens, u32(row) / lists.planes);
       Row found{Plane::find(params, item.sequence, u32(row) % lists.planes), row, item.tile};
       found.listed &= item.tiles > 0;
       const Range tokens = found.row_tokens(item.tile);
@@ -187,7 +189,8 @@ class Lister {
   }
 
   // The block's verdict on each score of a tile. If the tile is partly hidden, its bits take the first of `slots`.
-  static DEVICE int by_elements(const Params& params, const Row& row, int column, Range& slots, Verdict (&waves)[kWaves]) {
+  static DEVICE int by_elements(const Params& params, const Row& row, int column, Range& slots,
+                                Verdict (&waves)[kWaves]) {
     const int wave = wave_index(), first_row = wave * Scores::kRows, first = row.tile * kRowTokens;
     Place place;
     if constexpr (kForward)
@@ -198,7 +201,8 @@ class Lister {
     UNROLL
     for (int block = 0; block < Scores::kColumnBlocks; ++block)
       bits |= Bits::test(params, row.sequence, row.band, place, block);
-    if constexpr (kForward) Scores::for_each([&](int r, int c) { dead |= place.query(r) < row.band.queries ? 0 : Bits::bit(r, c); });
+    if constexpr (kForward)
+      Scores::for_each([&](int r, int c) { dead |= place.query(r) < row.band.queries ? 0 : Bits::bit(r, c); });
 
     const Verdict own{!wave_any((bits | dead) != Bits::kAll), wave_any((bits & ~dead) != 0)};
     if (lane_index() == 0) waves[wave] = own;
@@ -233,7 +237,8 @@ class Lister {
       }
       int entry = shared.columns[thread].most ? Visit{column, Visit::kShown}.entry() : kNoEntry;
       for (int base = 0; base < count; base += kWaveSize) {
-        for (u64 doubtful = ballot(!shared.columns[base + lane_index()].is_point()); doubtful; doubtful &= doubtful - 1) {
+        for (u64 doubtful = ballot(!shared.columns[base + lane_index()].is_point()); doubtful;
+             doubtful &= doubtful - 1) {
           const int i = base + count_bits(~doubtful & (doubtful - 1));
           const int found = by_elements(params, row, first + i * parts, slots, shared.waves[tested++ % 2]);
           if (thread == i) entry = found;
@@ -260,7 +265,8 @@ class Lister {
         entries[i] = ListRow::at(lists, row(min(first + i, tiles.end - 1)))->entries()[column];
       UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + i < tiles.end && entries[i] != kNoEntry) lists.turns[row(first + i) * lists.capacity + column] = turn++;
+        if (first + i < tiles.end && entries[i] != kNoEntry)
+          lists.turns[row(first + i) * lists.capacity + column] = turn++;
       }
     }
   }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flash_ck.backends.blockwise import attention, cache
-from flash_ck.backends.protocol import Append, Gradients, split_lse
+from flash_ck.backends.protocol import Append, Gradients
 from flash_ck.call import Attention
 from flash_ck.checks import lse_dtype, lse_shape
 
@@ -25,8 +25,10 @@ class Blockwise:
     @_as_a_kernel()
     def forward(self, call: Attention, out: Tensor, lse: Tensor | None, random_bytes: Tensor | None) -> None:
         q = call.q
-        lse, remainder = split_lse(q, q.new_empty(lse_shape(q), dtype=lse_dtype(q)) if lse is None else lse)
-        attention.forward(call, out, lse, torch.empty_like(lse) if remainder is None else remainder, random_bytes)
+        planes = q.new_empty((3, *lse_shape(q)), dtype=lse_dtype(q))
+        attention.forward(call, out, planes, random_bytes)
+        if lse is not None:
+            lse.copy_(planes[: len(lse)] if lse.dim() == q.dim() else planes[0])
 
     @_as_a_kernel()
     def backward(self, call: Attention, gradients: Gradients) -> None:

@@ -1,6 +1,7 @@
 """Online softmax over tiles, and its gradient. The arithmetic is in the dtype of the LSE: fp32, or fp64."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from flash_ck.backends.blockwise.sequence import KEY_TILE, QUERY_TILE, Span, pos
 from flash_ck.backends.protocol import Gradients, split_lse
 from flash_ck.call import Attention
 from flash_ck.mods import interpreter, program
+from flash_ck.mods.expression import Node
 
 # Below this an LSE is exact enough, and a backward pass gives the same bits with its remainder as without.
 _COARSE_LSE = 256
@@ -37,28 +39,42 @@ def _unfold(span: Span, tile: Tensor) -> Tensor:
     return tile.unflatten(2, (group, -1)).flatten(1, 2)
 
 
-def _modified(
-    span: Span, scores: Tensor, queries: slice, keys: slice, with_slope: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The scores after the user's functions, and their derivative with respect to the scores before."""
-    score, slope, visible, _ = program.parse(span.call.mods)
+def _evaluate(span: Span, results: Sequence[Node], scores: Tensor, queries: slice, keys: slice) -> list[Tensor]:
+    """Parts of the user's functions, on a tile."""
     tile = {"batch": span.batch, "head": slice(0, scores.shape[1]), "query": queries, "key": keys}
     arguments = {name: positions(part).view(-1, *[1] * (3 - axis)) for axis, (name, part) in enumerate(tile.items())}
-    arguments["score"] = scores
-    results = [score, slope if with_slope else None, visible]
-    values = interpreter.evaluate([x for x in results if x is not None], arguments, span.call.captured)
-    modified = scores if score is None else values[0].expand_as(scores).clone()
-    if visible is not None:
-        modified = modified.masked_fill(~values[-1], -math.inf)
-    return modified, None if results[1] is None else values[1]
+    return interpreter.evaluate(results, arguments | {"score": scores}, span.call.captured)
 
 
-def _scores(
-    span: Span, q: Tensor, k: Tensor, queries: slice, keys: slice, with_slope: bool = False
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """A tile's masked scores, the tanh of its softcap, and the slope of its score_mod."""
+def _modified(span: Span, scores: Tensor, queries: slice, keys: slice) -> Tensor:
+    mods = program.parse(span.call.mods)
+    values = _evaluate(span, [x for x in (mods.score, mods.visible) if x is not None], scores, queries, keys)
+    modified = scores if mods.score is None else values[0].expand_as(scores).clone()
+    return modified if mods.visible is None else modified.masked_fill(~values[-1], -math.inf)
+
+
+def _through_mod(span: Span, scores: Tensor, queries: slice, keys: slice, dmodified: Tensor, sums: Gradients) -> Tensor:
+    """Gives the gradient of the scores that `score_mod` was given, and adds to those of the tensors that it reads."""
+    mods = program.parse(span.call.mods)
+    if mods.slope is None:
+        return dmodified
+
+    def times(slope: Tensor) -> Tensor:
+        return (dmodified * slope).masked_fill_(dmodified == 0, 0)  # a hidden score's slope may be anything
+
+    for load, by_load in mods.reads.items():
+        slope, *indices = _evaluate(span, [by_load, *load.operands], scores, queries, keys)
+        gradient = sums.dcaptured[load.detail[0]]
+        assert gradient is not None
+        at = torch.broadcast_tensors(torch.tensor(0), *interpreter.positions_in(gradient, indices))
+        gradient[None].index_put_(at, times(slope).sum_to_size(at[0].shape), accumulate=True)
+    return times(_evaluate(span, [mods.slope], scores, queries, keys)[0])
+
+
+def _scores(span: Span, q: Tensor, k: Tensor, queries: slice, keys: slice) -> tuple[Tensor, Tensor | None, Tensor]:
+    """A tile's masked scores, the tanh of its softcap, and the scores that its score_mod was given."""
     call = span.call
-    scores, tanh, slope = _unfold(span, q @ k.mT).mul_(call.scale), None, None
+    scores, tanh = _unfold(span, q @ k.mT).mul_(call.scale), None
     if call.softcap:
         tanh = scores.div_(call.softcap).tanh_()
         scores = tanh * call.softcap
@@ -72,23 +88,25 @@ def _scores(
         scores -= span.per_head(call.alibi_slopes) * ahead.abs().to(scores.dtype)
     if call.bias is not None:
         scores += span.at_scores(call.bias, queries, keys)
+    unmodified = scores
     if call.mods:
-        scores, slope = _modified(span, scores, queries, keys, with_slope)
+        scores = _modified(span, scores, queries, keys)
     if call.attn_mask is not None:
         scores.masked_fill_(span.at_scores(call.attn_mask, queries, keys) == 0, -math.inf)
     if crosses_left:
         scores.masked_fill_(ahead < -left, -math.inf)
     if crosses_right:
         scores.masked_fill_(ahead > right, -math.inf)
-    return scores, tanh, slope
+    return scores, tanh, unmodified
 
 
-def _attend(span: Span, queries: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """A tile of out, of the LSE and of its remainder."""
+def _attend(span: Span, queries: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A tile of out; and one of the LSE, stacked on its remainder and on the largest scores."""
     call = span.call
     q = span.at_queries(call.q, queries)
     out = q.new_zeros((*q.shape[:-1], call.v.shape[-1]), dtype=dtype)
     maximum = q.new_full((*q.shape[:-1], 1), -math.inf, dtype=dtype)
+    largest = maximum.clone()
     if call.sink is not None:
         maximum.copy_(span.per_head(call.sink))
     total = _exp_relative(maximum, maximum)
@@ -98,7 +116,8 @@ def _attend(span: Span, queries: slice, dtype: torch.dtype) -> tuple[Tensor, Ten
         k = _operand(span, span.at_keys(call.k, keys), call.k_descale, dtype)
         v = _operand(span, span.at_keys(call.v, keys), call.v_descale, dtype)
         scores, _, _ = _scores(span, q, k, queries, keys)
-        previous, maximum = maximum, torch.maximum(maximum, scores.amax(-1, keepdim=True))
+        largest = torch.maximum(largest, scores.amax(-1, keepdim=True))
+        previous, maximum = maximum, torch.maximum(maximum, largest)
         p, rescale = _exp_relative(scores, maximum), _exp_relative(previous, maximum)
         total = total * rescale + p.sum(-1, keepdim=True)
         if call.dropout_p:
@@ -106,23 +125,22 @@ def _attend(span: Span, queries: slice, dtype: torch.dtype) -> tuple[Tensor, Ten
         out = out * rescale + _unfold(span, _fold(span, p) @ v)
     lse = maximum + total.log()
     remainder = (maximum - lse + total.log()).masked_fill(total == 0, 0)
-    return out / total.masked_fill(total == 0, 1), lse.squeeze(-1), remainder.squeeze(-1)
+    return out / total.masked_fill(total == 0, 1), torch.stack([lse, remainder, largest]).squeeze(-1)
 
 
-def forward(call: Attention, out: Tensor, lse: Tensor, remainder: Tensor, random_bytes: Tensor | None) -> None:
+def forward(call: Attention, out: Tensor, planes: Tensor, random_bytes: Tensor | None) -> None:
     out.zero_()
-    remainder.zero_()
-    lse.fill_(-math.inf)
+    planes.fill_(-math.inf)[1].zero_()
     if random_bytes is not None:
         random_bytes.zero_()
-    if lse.numel() == 0:
+    if planes.numel() == 0:
         return
     for span in spans(call):
         for queries in tiles(0, span.queries, QUERY_TILE):
-            out_tile, lse_tile, remainder_tile = _attend(span, queries, lse.dtype)
+            out_tile, plane_tiles = _attend(span, queries, planes.dtype)
             span.at_queries(out, queries).copy_(out_tile)
-            span.at_scores(lse, queries).copy_(lse_tile)
-            span.at_scores(remainder, queries).copy_(remainder_tile)
+            for plane, tile in zip(planes, plane_tiles, strict=True):
+                span.at_scores(plane, queries).copy_(tile)
             if random_bytes is not None:
                 for keys in tiles(0, span.keys, KEY_TILE):
                     span.at_scores(random_bytes, queries, keys).copy_(dropout.random_bytes(span, queries, keys))
@@ -146,15 +164,15 @@ def _differentiate(span: Span, queries: slice, sums: Gradients) -> None:
     dq = torch.zeros_like(q)
     for keys in span.key_tiles(queries):
         k, v = (_operand(span, span.at_keys(tensor, keys), None, dtype) for tensor in (call.k, call.v))
-        scores, tanh, slope = _scores(span, q, k, queries, keys, with_slope=True)
+        scores, tanh, unmodified = _scores(span, q, k, queries, keys)
         p = kept = _exp_relative(scores, lse) if gain is None else _exp_relative(scores, lse).mul_(gain)
         dp = _unfold(span, dout @ v.mT)
         if call.dropout_p:
             factors = dropout.factors(span, queries, keys, dtype)
             kept, dp = p * factors, dp * factors
         ds = dp.sub_(delta[..., None]).mul_(p)
-        if slope is not None:
-            ds = ds.mul_(slope).masked_fill_(p == 0, 0)  # a hidden score's slope may be anything
+        if call.mods:
+            ds = _through_mod(span, unmodified, queries, keys, ds, sums)
         if sums.dbias is not None:
             dbias = span.at_scores(sums.dbias, queries, keys)
             dbias += ds.sum_to_size(dbias.shape)

@@ -7,7 +7,7 @@ from flash_ck import _C
 from flash_ck.backends.kernels import conform
 from flash_ck.backends.kernels.catalogue import Catalogue
 from flash_ck.backends.kernels.devices import Device
-from flash_ck.backends.protocol import Append, Gradients, split_lse
+from flash_ck.backends.protocol import Append, Gradients
 from flash_ck.call import Attention
 from flash_ck.limits import MAX_SPLITS
 
@@ -24,7 +24,7 @@ class Kernels:
         if _has_no_sequences(call):
             _clear(out, lse, random_bytes)
             if lse is not None:
-                split_lse(call.q, lse)[0].fill_(-torch.inf)
+                (lse[::2] if lse.dim() == call.q.dim() else lse).fill_(-torch.inf)  # all but the remainder
             return
         conform.check_dtype(call.q, self.device.target)
         call = conform.attention(call, forward=True)
@@ -46,24 +46,19 @@ class Kernels:
         conform.check_dtype(call.q, self.device.target)
         call = conform.attention(call, forward=False)
         head_dim, value_dim = call.q.size(-1), call.v.size(-1)
-        splits = self._launcher.head_splits(call)
-        if splits > 1:
-            dk, dv = (t.new_empty(splits, *t.shape, dtype=torch.float32) for t in (call.k, call.v))
-        else:
-            dk, dv = conform.writable(gradients.dk, head_dim), conform.writable(gradients.dv, value_dim)
         call, dbias = _bias_gradient_buffer(call, gradients)
         written = gradients._replace(
             out=conform.readable(gradients.out, value_dim),
             dout=conform.readable(gradients.dout, value_dim),
             dq=conform.writable(gradients.dq, head_dim),
-            dk=dk,
-            dv=dv,
+            dk=conform.writable(gradients.dk, head_dim),
+            dv=conform.writable(gradients.dv, value_dim),
             dbias=dbias,
         )
         self._launcher.backward(call, written, True, dbias is not None and dbias.shape != _scores_shape(call))
         conform.copy_back(gradients.dq, written.dq)
-        conform.copy_back(gradients.dk, dk.sum(0) if splits > 1 else dk)
-        conform.copy_back(gradients.dv, dv.sum(0) if splits > 1 else dv)
+        conform.copy_back(gradients.dk, written.dk)
+        conform.copy_back(gradients.dv, written.dv)
         if gradients.dbias is not None and dbias is not None and dbias is not gradients.dbias:
             gradients.dbias.copy_(dbias.sum_to_size(gradients.dbias.shape))
 

@@ -60,11 +60,14 @@ class Catalogue:
         self._device = device
         self._foreseen: set[tuple[Problem, int, str | None]] = set()
 
-    def choose(self, call: Attention, fields: dict[str, Any], batch_invariant: bool) -> tuple[Solution, _C.Tiles]:
+    def choose(
+        self, call: Attention, fields: dict[str, Any], batch_invariant: bool, many_sequences: bool
+    ) -> tuple[Solution, _C.Tiles]:
         group = call.q.size(-2) // call.k.size(-2)
         problem = _problem_of(call, fields)
         listed = variants.is_listed(problem, batch_invariant)
         problem = replace(problem, packed_heads=variants.packed_heads(problem, group), _listed=listed)
+        problem = replace(problem, _short=variants.is_short(problem, many_sequences))
         # A winner is one length's, and the longest sequence of a batch would choose it for all.
         offered = self._offered(problem, tuned=not (batch_invariant or _forced))
         solution = replace(_forced(offered) if _forced else self._device.best(offered), problem=problem)
@@ -100,7 +103,7 @@ class Catalogue:
         return list(zip(self._device.load(kernels, what), (kernel.threads for kernel in kernels), strict=True))
 
     def _offered(self, problem: Problem, tuned: bool) -> list[Solution]:
-        """Best first. A split call takes the tiles of the whole one."""
+        """Best first. A split call takes the tiles of the unsplit one, by which its splits were chosen."""
         if (pipeline := os.environ.get("FLASH_CK_PIPELINE")) not in (None, "", "portable"):
             raise ValueError(f"FLASH_CK_PIPELINE must be 'portable' or unset, got {pipeline!r}")
         whole = replace(problem, op="fwd") if problem.op == "splitkv" else problem
@@ -136,6 +139,7 @@ def _problem_of(call: Attention, fields: dict[str, Any]) -> Problem:
     if fields["op"] != "bwd":
         fields |= {
             "descale": any(descale is not None for descale in (call.q_descale, call.k_descale, call.v_descale)),
+            "max_logits": call.max_logits,
             "sink_dtype": None if call.sink is None else call.sink.dtype,
             "page_size": 0 if call.block_table is None else call.k.size(1),
         }

@@ -71,14 +71,15 @@ class Features:
 
     bias_gradient: str | None = None  # "stored" in the bias's dtype, or "summed" into fp32
     deterministic: bool = False
-    split_heads: bool = False  # a KV head's query heads are shared out, and dk and dv are fp32 partial results
+    split_heads: bool = False  # a KV head's work is shared out, and dk and dv are fp32 partial results
 
     # These never change a kernel. They order the solutions, and tell tuning results apart.
     causal: bool = False
     seqlen_q: int = 4096
     seqlen_k: int = 4096
 
-    # Only the library's own launches walk by lists. Tuning results do not tell these apart.
+    # Only the library's own launches have these, and tuning results do not tell them apart.
+    _short: bool = field(default=False, repr=False)  # the tiles for short sequences may serve it
     _listed: bool = field(default=False, repr=False)
     _mask_function: MaskFunction | None = field(default=None, repr=False)
 
@@ -142,7 +143,9 @@ class Features:
             itemsize = {"float32": 4, "int32": 4, "int64": 8}.get(str(dtype), 2)
             return itemsize if aligned and self.op != "bwd" else max(itemsize, 4)
 
-        pairwise = loaded(self.bias_dtype, self.aligned_bias) + self.loads_mask * loaded(self.mask_dtype, self.aligned_mask)
+        pairwise = loaded(self.bias_dtype, self.aligned_bias) + self.loads_mask * loaded(
+            self.mask_dtype, self.aligned_mask
+        )
         runs_mods = bool(self.mods) and not (self._listed and self._mask_function and self._mask_function.alone)
         return pairwise + self.dropout + runs_mods + (self.softcap and self.op == "bwd")
 
@@ -159,7 +162,11 @@ class Features:
     def score_config(self) -> tuple[dict[str, object], dict[str, int]]:
         """Their types and values in a kernel's Config."""
         types: dict[str, object] = {}
-        values: dict[str, Any] = {"kAlignedBias": self.aligned_bias, "kAlignedMask": self.aligned_mask and not self._listed, "kListed": self._listed}
+        values: dict[str, Any] = {
+            "kAlignedBias": self.aligned_bias,
+            "kAlignedMask": self.aligned_mask and not self._listed,
+            "kListed": self._listed,
+        }
         for each in (each for each in fields(self) if each.metadata):
             (types if each.default is None else values)[each.metadata["config"]] = getattr(self, each.name)
         return types, values

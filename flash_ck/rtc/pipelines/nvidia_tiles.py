@@ -1,6 +1,7 @@
 """Tile tables for NVIDIA. The choices were timed on an H200; other cards take the same rows where they fit."""
 
 from functools import partial
+from typing import Any
 
 from flash_ck.rtc.pipelines.tiling import DECODE, LIGHT, PLAIN, SHORT, Suits, Tables, Tiling, tier
 
@@ -14,6 +15,15 @@ _decode_fp8 = partial(_decode, stages=2, widens_late=True)
 # Values that go through registers have one tile in flight, so more stages would only cost blocks.
 _decode_reworked = partial(Tiling, queries=16, waves=1, queries_in_registers=True, suits=Suits(rows=16, reworked=True))
 
+
+def _short(keys: int, *, up_to: int = 0, **more: Any) -> Tiling:
+    """Short sequences are bound by memory, so their blocks are small enough for many to be resident."""
+    return Tiling(keys=keys, suits=Suits(keys=up_to or keys), **more)
+
+
+_short_forward = partial(_short, queries_in_registers=True, fp8=False)
+_whole = partial(_short, whole=True, asynchronous=True)
+
 AMPERE = Tables(
     forward=(
         tier(
@@ -24,6 +34,8 @@ AMPERE = Tables(
             _held(queries=64, keys=64, suits=SHORT),
             _held(queries=128, keys=64, occupancy=2, suits=PLAIN),
             _held(queries=64, keys=64, occupancy=2),
+            _short_forward(16, queries=16, waves=1, occupancy=20),
+            _short_forward(32, up_to=128, queries=32, waves=2, occupancy=10),
         ),
         tier(
             128,
@@ -33,6 +45,8 @@ AMPERE = Tables(
             _held(queries=64, keys=64, suits=SHORT),
             _streamed(queries=128, keys=32, occupancy=2, suits=PLAIN),  # 64 keys spill, and are no faster
             _held(queries=64, keys=64, occupancy=2),
+            _short_forward(16, queries=16, waves=1, occupancy=12),
+            _short_forward(32, up_to=128, queries=32, waves=2, occupancy=6),
         ),
         tier(
             256,
@@ -48,13 +62,23 @@ AMPERE = Tables(
     backward=(
         # 32 keys a wave halve its reads of q and dout.
         tier(
-            64, _streamed(queries=32, keys=128, occupancy=2, suits=PLAIN), _streamed(queries=64, keys=64, occupancy=2)
+            64,
+            _streamed(queries=32, keys=128, occupancy=2, suits=PLAIN),
+            _streamed(queries=64, keys=64, occupancy=2),
+            _whole(16, queries=16, waves=1, occupancy=12),
+            _whole(32, queries=32, waves=2, occupancy=6),
+            _whole(64, queries=32, stages=2, occupancy=3),
+            _whole(128, queries=32, waves=8, stages=2, occupancy=2),
         ),
         tier(
             128,
             _streamed(queries=64, keys=128, waves=8, shared_kib=146, suits=PLAIN),
             _streamed(queries=32, keys=128, waves=8, shared_kib=107),
             _streamed(queries=64, keys=64, stages=1),
+            _whole(16, queries=16, waves=1, occupancy=8),
+            _whole(32, queries=32, waves=2, occupancy=4),
+            _whole(64, queries=32, stages=2, occupancy=2),
+            _whole(128, queries=32, waves=8, stages=2, shared_kib=107),
         ),
         tier(
             256,

@@ -53,7 +53,7 @@ class Pipeline(ABC):
             values |= {
                 "kFoldsStatistics": self.folds_statistics(problem),
                 "kSumsBiasGradient": summed,
-                "kDeterministic": problem.deterministic,
+                "kDeterministic": problem.deterministic and not tiling.whole,  # which has no sum to put in order
             }
         else:
             types |= {"CacheElement": problem.cache_dtype, "Sink": problem.sink_dtype}
@@ -66,9 +66,9 @@ class Pipeline(ABC):
                 "kPackedHeads": tiling.packed_heads(problem),
                 "kQueriesInRegisters": tiling.queries_in_registers,
             }
-        direction = "backward" if backward else "forward"
+        direction = "whole_backward" if tiling.whole else "backward" if backward else "forward"
         return instantiate(
-            self.name.title() + direction.title(),
+            self.name.title() + direction.title().replace("_", ""),
             f"pipelines/{self.name}/{direction}.h",
             threads=self.threads(problem, target, tiling),
             params=self.params,

@@ -37,6 +37,8 @@ class Portable(Pipeline):
         return tiling.waves == 1
 
     def _own_refusal(self, problem: Features, tiling: Tiling) -> str | None:
+        if tiling.whole and not problem._short:
+            return "it is for the library's own launches, on short sequences"
         if tiling.widens_late and problem.cache_dtype == problem.dtype:
             return "it is for an fp8 cache under a 16-bit q"
         if tiling.widens_late and problem.loads_pieces:
@@ -58,6 +60,7 @@ class Portable(Pipeline):
                 "kValuesInRegisters": tiling.keys_in_registers or tiling.values_in_registers,
                 "kTransposedImages": tiling.transposed_images,
                 "kWavesPerKey": tiling.waves_per_key,
+                "kWhole": tiling.whole,
             }
         page_run = _PAGE_RUN if self._looks_up_runs(tiling) and problem.page_size % _PAGE_RUN == 0 else 1
         return shared | {

@@ -11,6 +11,7 @@ class Suits:
     """Where a tiling is a good choice. It still works elsewhere, and `tune` may find it better there."""
 
     rows: int | None = None  # up to this many queries x packed heads
+    keys: int | None = None  # for short sequences, of up to this many keys
     plain: bool = False  # only without the features that keep more in registers
     light: bool = False  # only with few of them: up to two bytes for each score
     from_queries: int = 0
@@ -19,13 +20,15 @@ class Suits:
     dropout: bool = True
 
     def rank(self, problem: Features) -> int:
-        """0 for a tiling made for so few queries, 1 for one that suits, and 2 for the rest."""
+        """-1 for a tiling made for so few keys, 0 for so few queries, 1 for one that suits, and 2 for the rest."""
         if self.reworked and not problem.reworks_values:
             return 2
         if problem.page_size and (not self.pages or problem.page_size % self.pages):
             return 2
         if problem.dropout and not self.dropout:
             return 2
+        if self.keys is not None:
+            return -1 if problem._short and problem.seqlen_k <= self.keys else 2
         if self.rows is not None:
             return 0 if problem.seqlen_q * problem.packed_heads <= self.rows else 2
         held = problem.bytes_held
@@ -54,6 +57,7 @@ class Tiling:
     values_in_registers: bool = False  # the values alone
     transposed_images: bool = False  # of q and dout, in place of gathers
     waves_per_key: int = 1
+    whole: bool = False  # a block takes all of a sequence's keys, and the pass is one launch
 
     shared_kib: int = field(default=0, compare=False)  # what it needs, where some of its family have less
     column_major_kib: int = field(default=0, compare=False)  # and with column-major values, whose image is padded
@@ -113,3 +117,4 @@ PLAIN = Suits(plain=True)
 LIGHT = Suits(light=True)
 DECODE = Suits(rows=16)
 SHORT = Suits(rows=64)
+SHORT_KEYS = 128  # the most that any tiling for short sequences is made for

@@ -73,7 +73,8 @@ struct CdnaBackward {
     int wave_ = wave_index();
   };
 
-  static DEVICE void attend(const Params& params, const Work& work, Step step, Rows& rows, Dk& dk, Dv& dv, Shared& shared) {
+  static DEVICE void attend(const Params& params, const Work& work, Step step, Rows& rows, Dk& dk, Dv& dv,
+                            Shared& shared) {
     const int first_row = wave_index() * kWaveRows;
     const typename Tiles::Resident resident(Tiles::key_rows(params.k, work), Tiles::key_rows(params.v, work),
                                             work.first_key, first_row, shared);
@@ -155,7 +156,8 @@ struct CdnaBackward {
     Dv dv;
     dk.clear();
     dv.clear();
-    if (const Step first = work.steps.first(params.lists); work.steps.has(first)) attend(params, work, first, rows, dk, dv, shared);
+    if (const Step first = work.steps.first(params.lists); work.steps.has(first))
+      attend(params, work, first, rows, dk, dv, shared);
     rows.store_dk(dk);
     rows.store_dv(dv);
   }

@@ -21,7 +21,8 @@ class SlicedRows : public BackwardRows<Config, Scores> {
   static constexpr int kPairs = kRows * kColumns / 2, kSlices = 4 * kPairs;
 
   DEVICE SlicedRows(const AttentionParams& params, const BackwardWork<Config>& work, int first_row)
-      : Base(params, work, work.steps, first_row), interior_starts_(max(this->interior_.size() - Config::kQueries + 1, 0)) {}
+      : Base(params, work, work.steps, first_row),
+        interior_starts_(max(this->interior_.size() - Config::kQueries + 1, 0)) {}
 
   DEVICE void preload(const Stats& stats) {
     Base::preload(stats);

@@ -33,7 +33,8 @@ class BackwardGroup {
 
   // What the registers have room for beside S: dP, unless a bias or mask takes its place; and P, so that dV runs under
   // the making of dS.
-  static constexpr bool kPairwise = kPresent<typename Config::Bias> || (kPresent<typename Config::Mask> && !Config::kListed);
+  static constexpr bool kPairwise =
+      kPresent<typename Config::Bias> || (kPresent<typename Config::Mask> && !Config::kListed);
   static constexpr bool kEarlyDv = kQueries == kGroupRows;
   static constexpr bool kEarlyDp = kMakesDk && !kCramped && !(kMakesBoth && kPairwise);
 

@@ -81,7 +81,8 @@ struct BackwardBuffers {
       NO_UNROLL
       for (Step step = work.steps.first(lists); work.steps.has(step); step = work.steps.after(lists, step), ++count) {
         if (semaphore_channel.stage(count) != wave) continue;
-        const Semaphore semaphore{Workspace<Config>(params, work.slot(step), step.head).semaphores(), work.turn(lists, step)};
+        const Semaphore semaphore{Workspace<Config>(params, work.slot(step), step.head).semaphores(),
+                                  work.turn(lists, step)};
         semaphore.acquire();
         semaphore_channel.publish(count);
         semaphore_channel.reserve(count + kSemaphoreWaves);

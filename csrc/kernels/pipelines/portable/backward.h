@@ -25,28 +25,43 @@ struct PortableBackward {
   static constexpr int kDepth = Tiles::kDepth, kWidth = Tiles::kWidth;
   static constexpr int kSharers = Tiles::kSharers, kWaveRows = Tiles::kWaveRows;
 
-  static DEVICE void add_dq(const Params& params, const Work& work, Step step, const Resident& resident,
-                            Shared& shared) {
-    const Workspace<Config> workspace(params, work.slot(step), step.head);
+  // Calls `each(i, part)` for the wave's parts of dQ.
+  template <class Each>
+  static DEVICE void for_each_part(Each each) {
     const int wave = wave_index();
-    const Semaphore semaphore{workspace.semaphores() + wave, Config::kDeterministic ? work.turn(params.lists, step) : 0};
-    if constexpr (Config::kDeterministic) semaphore.acquire();
     UNROLL
     for (int i = 0; i < Tiles::kWaveParts; ++i) {
       const int part = i * kWaves + wave;
       if ((i + 1) * kWaves > Tiles::kParts && part >= Tiles::kParts) break;
+      each(i, part);
+    }
+  }
+
+  static DEVICE void multiply_dq(typename Tiles::DqPart& dq, int i, int part, const Resident& resident,
+                                 Shared& shared) {
+    multiply<Product, kKeys>(dq, shared.ds.columns(Tiles::part_row(part)),
+                             resident.key_columns(i, Tiles::part_column(part)));
+  }
+
+  static DEVICE void add_dq(const Params& params, const Work& work, Step step, const Resident& resident,
+                            Shared& shared) {
+    const Workspace<Config> workspace(params, work.slot(step), step.head);
+    const Semaphore semaphore{workspace.semaphores() + wave_index(),
+                              Config::kDeterministic ? work.turn(params.lists, step) : 0};
+    if constexpr (Config::kDeterministic) semaphore.acquire();
+    for_each_part([&](int i, int part) {
       typename Tiles::DqPart dq;
       dq.clear();
-      multiply<Product, kKeys>(dq, shared.ds.columns(Tiles::part_row(part)),
-                               resident.key_columns(i, Tiles::part_column(part)));
+      multiply_dq(dq, i, part, resident, shared);
       workspace.dq().add(dq, Tiles::part_row(part), Tiles::part_column(part));
-    }
+    });
     if constexpr (Config::kDeterministic) semaphore.release();
   }
 
-  static DEVICE void run(const Params& params, Shared& shared) {
-    const Work work = Work::find(params, Tiles::own_item(params, shared));
-    if (!work.exists()) return;
+  // Takes a tile of keys through its steps. `use_ds(step, resident)` finds each step's dS in shared memory, and that is
+  // all that comes of it with kOnlyDs.
+  template <bool kOnlyDs = false, class UseDs>
+  static DEVICE void attend(const Params& params, const Work& work, Shared& shared, UseDs use_ds) {
     const int first_row = wave_index() / kSharers * kWaveRows, sharer = wave_index() % kSharers;
     Rows rows(params, work, work.steps, first_row);
     Fragment<Config::kBlockSize, kWaveRows, kDepth / kSharers> dk;
@@ -83,25 +98,33 @@ struct PortableBackward {
         multiply<Product, kDepth>(scores, resident.keys(), stage.queries.rows());
         rows.weigh(scores, stage.stats, rounded, rows.is_careful(step));
         rows.round(scores, rounded);
-        multiply<Product, kQueries>(dv, rounded, stage.dout.columns(sharer * dv.kColumns));
+        if constexpr (!kOnlyDs) multiply<Product, kQueries>(dv, rounded, stage.dout.columns(sharer * dv.kColumns));
 
         ds.clear();
         multiply<Product, kWidth>(ds, resident.values(), stage.dout.rows());
-        rows.differentiate(ds, scores, stage.stats, sharer == 0);
+        rows.differentiate(ds, scores, stage.stats, !kOnlyDs && sharer == 0);
         if (sharer == 0) shared.ds.store(ds, first_row);
         rounded.round([&](int r, int c) { return ds(r, c); });
-        multiply<Product, kQueries>(dk, rounded, stage.queries.columns(sharer * dk.kColumns));
+        if constexpr (!kOnlyDs) multiply<Product, kQueries>(dk, rounded, stage.queries.columns(sharer * dk.kColumns));
 
         rows.fetch_bits(after);
         block_sync();
         if constexpr (kFetchesLate) stream.fetch(after, next);
         if constexpr (kCommitsEarly) stream.commit(next);
-        add_dq(params, work, step, resident, shared);
+        use_ds(step, resident);
         step = after;
       }
     }
+    if constexpr (kOnlyDs) return;
     rows.store_dk(dk, sharer * dk.kColumns);
     rows.store_dv(dv, sharer * dv.kColumns);
+  }
+
+  static DEVICE void run(const Params& params, Shared& shared) {
+    const Work work = Work::find(params, Tiles::own_item(params, shared));
+    if (!work.exists()) return;
+    attend(params, work, shared,
+           [&](Step step, const Resident& resident) { add_dq(params, work, step, resident, shared); });
   }
 };
 

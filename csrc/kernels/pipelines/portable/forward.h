@@ -49,7 +49,8 @@ struct PortableForward {
         : work_(work), shared_(shared), stream_(params, work) {}
 
     DEVICE void fetch(int step, int stage) {
-      if (kAhead == 0 || step >= work_.walk.steps.begin) stream_.fetch(shared_.keys[stage], shared_.values[stage], step);
+      if (kAhead == 0 || step >= work_.walk.steps.begin)
+        stream_.fetch(shared_.keys[stage], shared_.values[stage], step);
       if constexpr (kRefills) next_pages_ = stream_.pages_of(step - 1);
       if constexpr (Config::kAsync) async_commit();
     }

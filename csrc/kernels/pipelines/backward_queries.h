@@ -1,0 +1,72 @@
+// What the backward pass does for each query, before its products and after them.
+#pragma once
+
+#include "attention/score.h"
+#include "attention/softmax.h"
+#include "pipelines/workspace.h"
+
+namespace flash_ck {
+
+// Eight lanes work out one query's statistics, in two steps: `fetch` starts the loads and `commit` ends them.
+template <class Config>
+class QueryStatistics {
+  using T = typename Config::Element;
+
+ public:
+  static constexpr int kLanes = 8;  // 128 bytes a load
+
+  DEVICE void fetch(const AttentionParams& params, const Span& span, int head, int query) {
+    *this = {};
+    if (params.delta.data && query < span.capacity) stored_delta_ = span.token<float>(params.delta, head, query);
+    if (query >= span.length) return;
+    const float* lse = span.token<const float>(params.lse, head, query);
+    lse_ = {*lse, params.lse_remainder ? *beside(lse, params.lse, params.lse_remainder) : 0};
+    if (params.dlse.data) dlse_ = *span.token<const float>(params.dlse, head, query);
+    UNROLL
+    for (int i = 0; i < kCells; ++i) {
+      const int column = (i * kLanes + thread_index() % kLanes) * 8;
+      if (column >= Config::kValueDim) break;
+      out_[i] = *reinterpret_cast<const Words<4>*>(span.token<const T>(params.out, head, query) + column);
+      dout_[i] = *reinterpret_cast<const Words<4>*>(span.token<const T>(params.dout, head, query) + column);
+    }
+  }
+
+  DEVICE void commit(const AttentionParams& params, Statistics<Config>& statistics, int row) const {
+    float dot = 0;
+    UNROLL
+    for (int i = 0; i < 8 * kCells; ++i)
+      dot = fused(element_of<T>(out_[i / 8], i % 8), element_of<T>(dout_[i / 8], i % 8), dot);
+    dot = sum_lanes<kLanes>(dot);
+    if (thread_index() % kLanes != 0) return;
+    const bool blind = magnitude(lse_.value) == kInfinity;
+    const float lse = blind ? kInfinity : lse_.value, delta = blind ? 0 : dot - dlse_;
+    statistics.base[row] = is_large(lse) ? lse : 0;
+    statistics.shift[row] = (is_large(lse) ? lse_.remainder : lse) * -kLog2e;
+    statistics.delta[row] = delta;
+    if constexpr (Config::kFoldsStatistics)
+      statistics.addends[row] =
+          Addends::of(is_large(lse) || is_unusual(params.scale) ? 0 : -lse / params.scale, -delta);
+    if (stored_delta_) *stored_delta_ = delta;
+  }
+
+ private:
+  static constexpr int kCells = ceil_div(Config::kValueDim, 8 * kLanes);
+
+  Words<4> out_[kCells] = {}, dout_[kCells] = {};
+  Lse lse_;
+  float dlse_ = 0;
+  float* stored_delta_ = nullptr;
+};
+
+// Scales a wave's part of the sums, and rounds it into dq.
+template <class Config, class Part>
+DEVICE void store_dq(const AttentionParams& params, const Span& span, int head, int first_query, int column, Part dq) {
+  using T = typename Config::Element;
+  auto query = [&](int r) { return first_query + Part::lane_row() + Part::row_offset(r); };
+  dq.update([&](float x, int r, int) { return query(r) < span.length ? x * params.scale : 0; });
+  store_rows<T>(dq, Config::kHeadDim - column, [&](int r) {
+    return query(r) < span.capacity ? span.token<T>(params.dq, head, query(r)) + column : nullptr;
+  });
+}
+
+}  // namespace flash_ck
