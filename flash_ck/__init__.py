@@ -17,6 +17,7 @@ if _HAS_TORCH:
         flash_attn_with_kvcache,
         unified_attention,
     )
+    from flash_ck.ops import block_table as _block_table  # noqa: F401 (exported programs may name its op)
     from flash_ck.ops import flops as _flops  # noqa: F401 (it registers the formulas)
 
 __version__ = "0.1.0"

@@ -16,6 +16,7 @@ from functools import partial
 from unittest import mock
 
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 
 import flash_ck
 from flash_ck.ops import bounds
@@ -50,15 +51,23 @@ class Calls:
         q, k = self.randn(2, queries, HEADS, d), self.randn(2, keys, kv_heads, d)
         return self.train(flash_ck.flash_attn_func, q, k, self.randn(2, keys, kv_heads, dv or d), **options)
 
-    def varlen(self, cu_seqlens_q=(0, 0, 3, 140, 211), cu_seqlens_k=(0, 5, 5, 135, 301), **options):
+    def varlen(self, cu_seqlens_q=(0, 0, 3, 140, 211), cu_seqlens_k=(0, 5, 5, 135, 301), hint=166, **options):
         q, k, v = self.randn(211, HEADS, 64), self.randn(301, KV_HEADS, 64), self.randn(301, KV_HEADS, 64)
-        lengths = (self.index(cu_seqlens_q), self.index(cu_seqlens_k), 137, 166)
+        lengths = (self.index(cu_seqlens_q), self.index(cu_seqlens_k), 137, hint)
         return self.train(flash_ck.flash_attn_varlen_func, q, k, v, *lengths, causal=True, **options)
 
     def biased(self, rows, keys):
         mask = (torch.rand(141, keys) < 0.8).to(self.device)
         extras = {"alibi_slopes": self.randn(HEADS, dtype=torch.float32), "learnable_sink": self.randn(HEADS)}
         return self.dense(keys=keys, bias=self.randn(*rows, keys), attn_mask=mask, softcap=5.0, **extras)
+
+    def blocks(self, counts=(2, 1, 3), indices=((0, 3, 9), (2, 9, 9), (1, 2, 3)), **options):
+        """A learned table under a BlockMask, long enough to walk by lists."""
+        lists = [self.index([[each]]) for each in (counts, indices)] * 2
+        mask = BlockMask((300, 400), *lists, *lists, (128, 128), lambda b, h, i, j: (i + j) % 7 > 0)
+        mask.full_kv_num_blocks = mask.full_kv_indices = None
+        table = self.randn(HEADS, 50, dtype=torch.float32).requires_grad_(not options)
+        return self.dense(300, 400, block_mask=mask, score_mod=lambda x, b, h, i, j: x + table[h, i - j], **options)
 
     def all_fp8(self):
         q, k, v = (self.randn(2, *shape, 128, dtype=self.fp8) for shape in [(141, HEADS), *[(203, KV_HEADS)] * 2])
@@ -105,6 +114,13 @@ GOOD = {
     "broadcast bias": partial(Calls.biased, rows=(141,), keys=203),
     "varlen": Calls.varlen,
     "deterministic varlen": partial(Calls.varlen, deterministic=True),
+    "short": partial(Calls.dense, queries=49, keys=49, causal=True),
+    "few keys": partial(Calls.dense, queries=901, keys=77),
+    "low hint": partial(Calls.varlen, hint=16),
+    "listed tensor": partial(Calls.biased, rows=(141,), keys=520),
+    "listed blocks": Calls.blocks,
+    "listed deterministic": partial(Calls.blocks, deterministic=True),
+    "largest logits": partial(Calls.dense, num_splits=3, return_max_logits=True),
     "column-major values": Calls.column_major,
     "fp8": Calls.all_fp8,
     "cache": partial(Calls.step, cache_batch_idx=[0, 1], cache_leftpad=[2, 70]),
@@ -122,6 +138,15 @@ GARBAGE = {
     "wild key offsets": partial(Calls.varlen, cu_seqlens_k=WILD),
     "unordered offsets": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=(7, 290, 5, 302, 0)),
     "unordered deterministic": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=WILD, deterministic=True),
+    "unordered short": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=WILD, hint=16),
+    "unordered listed": partial(
+        Calls.varlen,
+        cu_seqlens_q=UNORDERED,
+        cu_seqlens_k=(7, 290, 5, 302, 0),
+        num_splits=1,
+        mask_mod=lambda b, h, i, j: j < 99,
+    ),
+    "wild blocks": partial(Calls.blocks, counts=(BIG, -1, 3), indices=((-1, 4, BIG), (2, 9, 9), (-BIG, 2, 2))),
     "wild used lengths": partial(Calls.dense, seqused_q=[-1, BIG], seqused_k=[BIG, 204]),
     "full cache": partial(Calls.step, cache_seqlens=(203, 202)),
     "wild cache lengths": partial(Calls.step, cache_seqlens=(-9, BIG)),

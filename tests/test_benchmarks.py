@@ -93,7 +93,8 @@ def test_without_a_suite_the_report_holds_the_selftest_and_every_suite(tmp_path)
 
 
 @pytest.mark.parametrize(
-    "part, rows, figure", [("calls", 7, "ck us"), ("llama", 5, "ratio"), ("stalls", 2, "s in all")]
+    "part, rows, figure",
+    [("calls", 7, "ck us"), ("llama", 5, "ratio"), ("packed", 1, "ratio"), ("stalls", 2, "s in all")],
 )
 def test_every_part_of_the_host_benchmark_runs(part, rows, figure, tmp_path):
     if part != "calls":

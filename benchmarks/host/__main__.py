@@ -1,7 +1,8 @@
 """Times what the host costs, beside PyTorch with cuDNN's attention off, since that plans anew for each shape.
 
 calls: microseconds until an eager call returns. llama: a 1.1B model's tokens a second, through transformers.
-stalls: the seconds that this model waits for kernels in a new process. Compare figures only within one run.
+packed: its compiled step on packed documents. stalls: the seconds that it waits for kernels in a new process.
+Compare figures only within one run.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import machine
 
-_PARTS = ("calls", "llama", "stalls")
+_PARTS = ("calls", "llama", "packed", "stalls")
 _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 

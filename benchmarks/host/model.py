@@ -31,10 +31,11 @@ _TINY: dict[str, Any] = {
 class Llama:
     """A tiny one also shrinks every length and batch that it is given."""
 
-    def __init__(self, device: torch.device, tiny: bool) -> None:
+    def __init__(self, device: torch.device, tiny: bool, layers: int | None = None) -> None:
         flash_ck.integrations.transformers.register()
         self._device, self._tiny = device, tiny
         config = transformers.LlamaConfig(**(_TINY if tiny else _TINYLLAMA), max_position_embeddings=8192)
+        config.num_hidden_layers = layers or config.num_hidden_layers
         with device:
             self._model = transformers.AutoModelForCausalLM.from_config(
                 config, attn_implementation="ck", dtype=torch.bfloat16
@@ -44,6 +45,10 @@ class Llama:
     def attend_by(self, implementation: str) -> None:
         self._model.set_attn_implementation(implementation)
         assert self._model.config._attn_implementation == implementation  # transformers may decline with a warning
+
+    def layers(self) -> torch.nn.Module:
+        """All but the output layer, ready to train."""
+        return self._model.model.train()
 
     def _now(self) -> float:
         torch.get_device_module(self._device).synchronize()

@@ -136,6 +136,18 @@ struct CombineParams {
   int max_queries;       // the rows of each entry of the partial results; longer sequences are left alone
 };
 
+// For each row of a BlockMask's blocks, the first so many of some columns.
+struct BlockList {
+  View counts, indices;
+  int length;  // of each row of `indices`
+};
+
+struct BlockTableParams {
+  BlockList lists[2];  // of the partial blocks, and optionally of the full ones
+  unsigned char* table;
+  int heads, rows, columns;
+};
+
 struct AppendParams {
   View q, k, v, rotated_q, k_cache, v_cache, rotary_cos, rotary_sin, k_descale, v_descale;
   Sequences keys;

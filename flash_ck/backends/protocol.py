@@ -68,3 +68,9 @@ class Backend(Protocol):
 
     def combine(self, out_partial: Tensor, lse_partial: Tensor, out: Tensor, lse: Tensor) -> None:
         """(n, b, sq, h, dv) and (n, b, h, sq) into (b, sq, h, dv) and (b, h, sq)."""
+
+    def block_table(self, lists: Sequence[tuple[Tensor, Tensor]], table: Tensor) -> None:
+        """Counts (b, h, rows) and indices (b, h, rows, n) into contiguous bytes (b, h, rows, columns).
+
+        A block gets the number, from 1, of the last list that names it, or 0. An index out of range is ignored.
+        """

@@ -9,6 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from flash_ck import checks
 from flash_ck.call import DENSE
+from flash_ck.ops.block_table import block_table
 
 _PARTIAL, _FULL = 1, 2  # a hidden block is 0
 _ENDLESS = 2**30  # FlexAttention gives this block size to a mask that fits any lengths
@@ -25,15 +26,17 @@ def _block_size(block_mask: BlockMask) -> tuple[int, int]:
     return queries, keys
 
 
-def _listed(prefix: str, counts: Any, indices: Any, rows: Any, columns: int, device: torch.device) -> Tensor:
-    """The columns that each row lists. Whatever is past its count, or out of range, becomes one spare column."""
-    counts_name, indices_name = f"block_mask.{prefix}kv_num_blocks", f"block_mask.{prefix}kv_indices"
-    checks.shaped(counts_name, counts, checks.INDEX, device, rows)
-    checks.tensor(indices_name, indices, checks.INDEX, device)
+def _list(block_mask: BlockMask, prefix: str, rows: torch.Size, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Its counts and its indices, with axes for the batch and the heads."""
+    counts_name, indices_name = f"{prefix}kv_num_blocks", f"{prefix}kv_indices"
+    counts, indices = getattr(block_mask, counts_name), getattr(block_mask, indices_name)
+    checks.shaped(f"block_mask.{counts_name}", counts, checks.INDEX, device, rows)
+    checks.tensor(f"block_mask.{indices_name}", indices, checks.INDEX, device)
     if indices.shape[:-1] != rows:
-        raise ValueError(f"{indices_name} must have a list for each of {tuple(rows)}, got {tuple(indices.shape)}")
-    is_listed = torch.arange(indices.shape[-1], device=device) < counts[..., None]
-    return torch.where(is_listed & (indices >= 0), indices.long().clamp(max=columns), columns)
+        found = tuple(indices.shape)
+        raise ValueError(f"block_mask.{indices_name} must have a list for each of {tuple(rows)}, got {found}")
+    missing = (None,) * (3 - len(rows))
+    return (counts[missing], indices[missing]) if missing else (counts, indices)
 
 
 def _table(block_mask: BlockMask, batch: int, heads: int, rows: int, columns: int, device: torch.device) -> Tensor:
@@ -42,13 +45,10 @@ def _table(block_mask: BlockMask, batch: int, heads: int, rows: int, columns: in
     shape = block_mask.kv_num_blocks.shape
     if not 1 <= len(shape) <= 3 or shape[-1] < rows:
         raise ValueError(f"block_mask.kv_num_blocks must have shape (batch, heads, {rows}), got {tuple(shape)}")
-    partial = _listed("", block_mask.kv_num_blocks, block_mask.kv_indices, shape, columns, device)
-    table = torch.zeros((*shape, columns + 1), dtype=torch.uint8, device=device).scatter(-1, partial, _PARTIAL)
-    if block_mask.full_kv_num_blocks is not None:
-        full = _listed("full_", block_mask.full_kv_num_blocks, block_mask.full_kv_indices, shape, columns, device)
-        table = table.scatter(-1, full, _FULL)
+    prefixes = ("",) if block_mask.full_kv_num_blocks is None else ("", "full_")
+    lists = [_list(block_mask, prefix, shape, device) for prefix in prefixes]
+    table = block_table([counts for counts, _ in lists], [indices for _, indices in lists], columns)
 
-    table = table[(None,) * (4 - table.dim())]
     for axis, (name, wanted) in enumerate((("batch size", batch), ("heads", heads))):
         found = table.shape[axis]
         # An index is clamped, so an axis of 1 broadcasts. FlexAttention goes round any other that is too short.

@@ -57,6 +57,9 @@ class Poisoning:
     def combine(self, out_partial, lse_partial, *outputs):
         self.run("combine", outputs, out_partial, lse_partial, *outputs)
 
+    def block_table(self, lists, table):
+        self.run("block_table", (table,), lists, table)
+
 
 class BackendUnderTest:
     def __init__(self, name):

@@ -49,7 +49,7 @@ class Plan {
 
     Entry entry;
     i64 blocks;
-    std::variant<AttentionParams, HopperParams, CombineParams, AppendParams> params;
+    std::variant<AttentionParams, HopperParams, CombineParams, AppendParams, BlockTableParams> params;
     std::vector<std::pair<TensorMap HopperParams::*, TensorMapSpec>> maps;
   };
 

@@ -206,6 +206,21 @@ void Launcher::combine(py::handle out_partial, py::handle lse_partial, py::handl
   run(plan);
 }
 
+void Launcher::block_table(const std::vector<std::pair<py::handle, py::handle>>& lists, py::handle given) {
+  const Tensor table = read(given);
+  BlockTableParams params{.table = table.pointer<unsigned char>(),
+                          .heads = saturate(table.size(-3)),
+                          .rows = saturate(table.size(-2)),
+                          .columns = saturate(table.size(-1))};
+  for (std::size_t kind = 0; kind < std::min(lists.size(), std::size(params.lists)); ++kind) {
+    const Tensor indices = read(lists[kind].second);
+    params.lists[kind] = {read(lists[kind].first).by_query(), indices.by_score(), saturate(indices.size(-1))};
+  }
+  Plan plan(gpu_);
+  plan.add(helper(Key().add('b'), "block_table")->kernels[0], params, table.size(-4) * table.size(-3) * table.size(-2));
+  run(plan);
+}
+
 template <class Make>
 std::shared_ptr<Launcher::Choice> Launcher::choice(const Key& key, Make make) {
   if (std::exchange(generation_, generation) != generation) choices_.clear();

@@ -88,7 +88,8 @@ void bind_calls(py::module_& module) {
       .def("forward", &Launcher::forward)
       .def("backward", &Launcher::backward)
       .def("append", &Launcher::append)
-      .def("combine", &Launcher::combine);
+      .def("combine", &Launcher::combine)
+      .def("block_table", &Launcher::block_table);
   module.def("forget_choices", [] { ++Launcher::generation; });
   module.def("separate_workspaces", [](bool on) { return std::exchange(Launcher::separate_workspaces, on); });
 

@@ -1,6 +1,6 @@
 """The `torch` backend: the kernels' algorithm, tile by tile, in PyTorch operations on CPU tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -43,3 +43,11 @@ class Blockwise:
         lse.copy_(lse_partial.logsumexp(0))
         weights = lse_partial.softmax(0).masked_fill(lse_partial == -torch.inf, 0).mT.unsqueeze(-1)
         out.copy_((weights * out_partial.masked_fill(weights == 0, 0)).sum(0))
+
+    @_as_a_kernel()
+    def block_table(self, lists: Sequence[tuple[Tensor, Tensor]], table: Tensor) -> None:
+        table.zero_()
+        for number, (counts, indices) in enumerate(lists, 1):
+            is_listed = torch.arange(indices.shape[-1], device=table.device) < counts[..., None]
+            *rows, place = (is_listed & (indices >= 0) & (indices < table.shape[-1])).nonzero(as_tuple=True)
+            table[(*rows, indices[(*rows, place)].long())] = number

@@ -1,5 +1,7 @@
 """The Backend protocol on kernels. The binding runs a call that conforms; any other is made to conform here."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -71,6 +73,11 @@ class Kernels:
             raise ValueError(f"out_partial must hold 1 to {MAX_SPLITS} partial results, got {out_partial.size(0)}")
         columns = -(-out.size(-1) // _C.COMBINE_COLUMNS) * _C.COMBINE_COLUMNS
         self._launcher.combine(conform.readable(out_partial.float(), columns), lse_partial.float(), out, lse)
+
+    def block_table(self, lists: Sequence[tuple[Tensor, Tensor]], table: Tensor) -> None:
+        self._launcher.block_table(
+            [(conform.index(counts), conform.index(indices)) for counts, indices in lists], table
+        )
 
 
 def _clear(*tensors: Tensor | None) -> None:

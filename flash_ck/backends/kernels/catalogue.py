@@ -96,6 +96,9 @@ class Catalogue:
     def combine(self, out: Tensor) -> Loaded:
         return self._load("the merging of partial results", helpers.combine(dtype_name(out.dtype), out.size(-1)))
 
+    def block_table(self) -> Loaded:
+        return self._load("a BlockMask's table", helpers.block_table())
+
     def random_bytes(self) -> Loaded:
         return self._load("dropout's bytes", helpers.random_bytes())
 

@@ -56,7 +56,7 @@ def copy_back(tensor: Tensor, stand_in: Tensor) -> None:
         tensor.copy_(stand_in[..., : tensor.size(-1)])
 
 
-def _index(tensor: Tensor) -> Tensor:
+def index(tensor: Tensor) -> Tensor:
     if tensor.dtype != torch.int32:
         limits = torch.iinfo(torch.int32)
         tensor = tensor.clamp(limits.min, limits.max).int()  # so that a bad value stays a bad one
@@ -65,7 +65,7 @@ def _index(tensor: Tensor) -> Tensor:
 
 def indices(call: Call) -> Call:
     given = {name: tensor for name in _INDICES if (tensor := getattr(call, name, None)) is not None}
-    return call._replace(**{name: _index(tensor) for name, tensor in given.items()})  # type: ignore[arg-type]
+    return call._replace(**{name: index(tensor) for name, tensor in given.items()})  # type: ignore[arg-type]
 
 
 def check_dtype(q: Tensor, target: Target) -> None:
@@ -79,7 +79,7 @@ def check_dtype(q: Tensor, target: Target) -> None:
 def _reads_in_place(call: Attention) -> bool:
     """Small loads are slower than a copy, but a copy takes all of a cache, however few of its keys are read."""
     chooses = (call.block_table, call.seqused_k, call.cache_batch_idx, call.leftpad_k)
-    if call.dropout_p or (call.window_left < 0 and all(index is None for index in chooses)):
+    if call.dropout_p or (call.window_left < 0 and all(each is None for each in chooses)):
         return False
     # With one split, the choice must not depend on a sequence's companions.
     return call.num_splits == 1 or call.k.numel() > _MAX_COPY * call.q.numel()

@@ -86,3 +86,8 @@ def append(
 
 def random_bytes() -> Kernel:
     return instantiate("RandomBytes", "pipelines/random_bytes.h", threads=64, types={}, values={})
+
+
+def block_table() -> Kernel:
+    header = "pipelines/block_table.h"
+    return instantiate("BlockTable", header, threads=64, params="BlockTableParams", types={}, values={})
