@@ -56,7 +56,7 @@ struct Extremes {
   i64 least, most;
 };
 
-// The tiles that a mask shows, for kernels that walk by lists: see attention/walk.h and pipelines/lister.h.
+// The tiles that a mask shows, for kernels that walk by lists: see attention/walk.h and pipelines/lister_grid.h.
 struct TileLists {
   int* entries;
   void* bits;  // of the tiles that are partly hidden
@@ -65,8 +65,8 @@ struct TileLists {
   int capacity;       // the columns that a row has room for; 0 when there are no lists
   int slots;          // the tiles whose bits a row has room for
   int batch, planes;  // the batch entries, and the heads or packs of heads, that differ; or 1
-  int rows;
-  int stage, parts;  // the lister's: what this launch does, and how many blocks classify a row
+  int rows, columns;  // the tiles of either side, in all of those
+  int stage, parts;   // the lister's: what this launch does, and how many blocks classify a row
 };
 
 struct AttentionParams {

@@ -26,14 +26,17 @@ void plan_lists(Plan& plan, Supplier& supplier, const Attention& call, const Til
   const bool ragged = call.cu_seqlens_q || call.cu_seqlens_k || call.seqused_q || call.seqused_k || call.leftpad_k;
   if (!ragged && !listing.reads_batch && mask.stride(-4) == 0) sizes.batch = 1;
   const i64 planes = listing.reads_head || mask.stride(-3) != 0 ? sizes.heads / tiles.packed_heads : 1;
-  const i64 rows = planes * (backward ? sizes.key_slots(tiles.keys) : sizes.query_slots(tiles.queries));
+  const i64 query_tiles = planes * sizes.query_slots(tiles.queries), key_tiles = planes * sizes.key_slots(tiles.keys);
+  const i64 rows = backward ? key_tiles : query_tiles, columns = backward ? query_tiles : key_tiles;
   const i64 capacity = backward ? ceil_div(call.longest_q(), tiles.queries) : ceil_div(call.longest_k(), tiles.keys);
-  const i64 columns = sizes.batch * planes * capacity, words = rows * list_words(capacity);
+  const i64 words = rows * list_words(capacity);
 
   TileLists& lists = call.params.lists = {};
   const i64 q_bytes = elements(call.q) * call.q.itemsize;
   const i64 most_bytes = std::max(kListBytes, q_bytes + (elements(call.k) + elements(call.v)) * call.k.itemsize);
-  if (rows == 0 || capacity == 0 || capacity > kMaxListCapacity || 4 * words > most_bytes || words > kUnlimited) return;
+  if (rows == 0 || capacity == 0 || capacity > kMaxListCapacity || 4 * words > most_bytes ||
+      words + columns > kUnlimited)
+    return;
 
   // Enough blocks to fill the GPU, each with several tiles to test.
   const i64 parts = std::clamp<i64>(ceil_div(i64{plan.gpu.units} * 1024, rows * lister.threads), 1, capacity);
@@ -53,6 +56,7 @@ void plan_lists(Plan& plan, Supplier& supplier, const Attention& call, const Til
            .batch = int(sizes.batch),
            .planes = int(planes),
            .rows = int(rows),
+           .columns = int(columns),
            .parts = int(parts)};
 
   auto launch = [&](ListerStage stage, i64 threads) {
@@ -61,7 +65,7 @@ void plan_lists(Plan& plan, Supplier& supplier, const Attention& call, const Til
   };
   if (listing.terms > 0) launch(kFindExtremes, (rows + columns) * plan.gpu.wave_size);
   launch(kClassify, rows * parts * lister.threads);
-  if (tiles.deterministic) launch(kCountTurns, columns);
+  if (tiles.deterministic) launch(kCountTurns, columns * plan.gpu.wave_size);
   launch(kCompact, rows * plan.gpu.wave_size);
 }
 

@@ -3,9 +3,9 @@
 //   S = K Q', dP = V dO'     P = exp(S - lse), dS = P (dP - delta)     dV += P dO, dK += dS Q, dQ += dS' K
 #pragma once
 
+#include "attention/backward_work.h"
 #include "attention/captured_gradients.h"
 #include "attention/dropout.h"
-#include "attention/schedule.h"
 #include "attention/score.h"
 #include "pipelines/workspace.h"
 

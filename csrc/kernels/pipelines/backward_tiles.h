@@ -3,7 +3,7 @@
 // memory too; its parts are dealt to the waves and added to the workspace.
 #pragma once
 
-#include "attention/schedule.h"
+#include "attention/backward_work.h"
 #include "pipelines/backward_queries.h"
 #include "tile/copy.h"
 #include "tile/operands.h"

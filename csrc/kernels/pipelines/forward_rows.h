@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/dropout.h"
-#include "attention/schedule.h"
+#include "attention/forward_work.h"
 #include "attention/score.h"
 #include "attention/softmax.h"
 #include "tile/store.h"

@@ -1,7 +1,7 @@
 // Tiles of keys and values on their way into shared memory, from whatever layout they have.
 #pragma once
 
-#include "attention/schedule.h"
+#include "attention/forward_work.h"
 #include "tile/copy.h"
 
 namespace flash_ck {

@@ -1,7 +1,7 @@
 // The shared memory of Hopper's backward pass, and its producer.
 #pragma once
 
-#include "attention/schedule.h"
+#include "attention/backward_work.h"
 #include "pipelines/hopper/roles.h"
 #include "pipelines/workspace.h"
 

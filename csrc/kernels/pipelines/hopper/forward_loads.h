@@ -1,7 +1,7 @@
 // The shared memory of Hopper's forward pass, and the producer that fills it.
 #pragma once
 
-#include "attention/schedule.h"
+#include "attention/forward_work.h"
 #include "pipelines/hopper/roles.h"
 
 namespace flash_ck {

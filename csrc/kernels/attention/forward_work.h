@@ -1,0 +1,84 @@
+// A work item of the forward pass.
+#pragma once
+
+#include "attention/schedule.h"
+
+namespace flash_ck {
+
+// A tile of queries against its keys. With packed GQA, the tile's rows are (query, head) pairs.
+template <class Config>
+struct ForwardWork {
+  static constexpr int kTileQueries = Config::kQueries / Config::kPackedHeads;
+
+  Sequence sequence;
+  Band band;
+  int head, kv_head;
+  int split, splits;
+  int first_query;
+  int first_output;  // the token of `out` that query 0 goes to
+  Walk<Config::kListed> walk;
+  If<Config::kListed, Range> live_by_step;
+
+  DEVICE bool exists() const { return u32(first_query) < u32(sequence.queries.capacity); }
+  DEVICE Range queries_of_rows(u32 first, u32 count) const {
+    return {first_query + int(first / Config::kPackedHeads),
+            first_query + int((first + count - 1) / Config::kPackedHeads) + 1};
+  }
+
+  // The steps that are of any use to these queries.
+  DEVICE Range steps_of(Range queries) const {
+    const Range tiles = band.keys_of(queries).tiles(Config::kKeys);
+    return Config::kListed && !tiles.empty() ? walk.steps : walk.steps & tiles;
+  }
+  // The live keys, numbered as if the walk's tiles lay side by side. Only its first and its last can hold dead ones.
+  DEVICE Range live_keys_by_step() const {
+    if constexpr (Config::kListed) return live_by_step;
+    return band.live_keys();
+  }
+
+  static DEVICE ForwardWork find(const AttentionParams& params, u32 index) {
+    // Requests of like lengths end together without being cut up so finely. The items that are left over have no work.
+    const bool alike =
+        Config::kSplit && Config::kFewQueries && params.splits_if_alike && lengths_are_alike(params.keys, params.batch);
+    ForwardWork work{};
+    work.splits = alike ? params.splits_if_alike : params.splits;
+    if (alike && index >= u32(params.work_items) / params.splits * work.splits) return work;
+
+    const u32 head_groups = params.heads / Config::kPackedHeads, heads = head_groups * work.splits;
+    // A launch for a batch's short sequences has one tile for each, and so need not search.
+    const bool one_tile = params.max_queries <= kTileQueries;
+    Item item = one_tile ? Item{int(index / heads) - 1, int(index % heads), 0, 1}
+                         : find_item<Config::kXcds>(params.queries, params.batch, heads, params.heads_per_sweep,
+                                                    kTileQueries, index, params.batch_first);
+    if (Config::kFewQueries && !alike && (one_tile || !params.queries.offsets) && params.keys.used)
+      item.sequence =
+          longest_first(params.batch, item.sequence, item.sequence, [&](int i) { return params.keys.used[i]; });
+    work.sequence = find_sequence<Config::kPaged>(params, item.sequence);
+    work.band = Band::of(params, work.sequence);
+    work.head = item.head % head_groups * Config::kPackedHeads;
+    work.kv_head = u32(work.head) / (u32(params.heads) / params.kv_heads);
+    work.split = item.head / head_groups;
+    const SequenceLists lists(params, params.queries, item.sequence, item.head % head_groups, kTileQueries);
+    int tile = item.tiles - 1 - item.tile;  // last first: under a causal mask it is the longest
+    if constexpr (Config::kListed) tile = lists.tile_of(item, tile);
+    work.first_query = serves(params, work.sequence) ? tile * kTileQueries : -1;
+    work.first_output =
+        one_tile && Config::kSplit ? (item.sequence + 1) * params.max_queries : work.sequence.queries.first;
+    work.walk.steps = work.band.keys_of({work.first_query, work.first_query + kTileQueries}).tiles(Config::kKeys);
+    if constexpr (Config::kListed) {
+      if (!work.exists()) return work;
+      work.walk = lists.walk(tile, work.walk.steps);
+    }
+    if constexpr (Config::kSplit) work.walk.steps = part_of(work.walk.steps, work.split, work.splits);
+    if constexpr (Config::kListed) {
+      auto skipped = [&](int step) {
+        return (work.walk.visit(step, work.walk.entries(params.lists, step)).tile - step) * Config::kKeys;
+      };
+      const Range steps = work.walk.steps, live = work.band.live_keys();
+      if (!steps.empty()) work.live_by_step = {live.begin - skipped(steps.begin), live.end - skipped(steps.end - 1)};
+    }
+    return work;
+  }
+};
+
+}  // namespace flash_ck
