@@ -234,6 +234,8 @@ def _flex(work: Workload, x: Inputs) -> Call:
     if (bias := x.bias) is not None:
         score_mod = lambda score, batch, head, query, key: score + bias[0, head, query, key]  # noqa: E731
     options = {"score_mod": score_mod, "block_mask": _block_mask(work, x), "enable_gqa": work.heads != work.kv_heads}
+    if work.table:
+        options["kernel_options"] = {"num_stages": 2}  # its default overflows shared memory
     return partial(_compiled_flex(), *_heads_first(x), **options)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 COUNTER_SLOTS: int
 HELPER_THREADS: int
 COMBINE_COLUMNS: int
+SHORT_KEYS: int
 MAX_SPLITS: int
 MAX_TOKENS: int
 MAX_SEQUENCE_HEADS: int

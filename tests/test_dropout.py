@@ -40,7 +40,7 @@ def test_bytes_of_a_dense_call(backend):
         q, k, v, 0.3, window_size=(9, 0), seqused_q=used_q, seqused_k=used_k, return_attn_probs=True
     )
     state = backend.index([-0x123456789ABCDEF, -0x7EDCBA9876543210], torch.int64)
-    *_, drawn = torch.ops.flash_ck.forward(*backend.calls[-1]._replace(rng_state=state), False, True)
+    *_, drawn = flash_ck.ops.attention.forward(backend.calls[-1]._replace(rng_state=state), False, True, False)
     live = reference.band(q, k, seqused_q=used_q, seqused_k=used_k).visible[:, None]
     assert torch.equal(drawn, reference.random_bytes(state, 2, 2, 270, 300) * live)
 

@@ -135,12 +135,12 @@ def test_bits_do_not_depend_on_a_sequences_companions(backend):
     assert same_bits(together[1:], flash_ck.flash_attn_func(q[1:], k[1:, :100], v[1:, :100], **options))
 
 
-def on_intervals(backend):
+def on_intervals(device):
     """Functions of both indices, between them with every rule of mod_bounds.h, and the ways that each could fail."""
-    ramp = torch.arange(520, device=backend.device)
-    times = (ramp * 0.25).index_fill(0, backend.index([300], torch.int64), math.nan)
+    ramp = torch.arange(520, device=device)
+    times = (ramp * 0.25).masked_fill(ramp == 300, math.nan)
     large = ramp * 2**33
-    blocks, distances = backend.rand(5, 9) < 0.5, (torch.arange(1040, device=backend.device) // 200 % 2).short()
+    blocks, distances = ramp[:45].view(5, 9) % 7 % 2 == 0, (torch.arange(1040, device=device) // 200 % 2).short()
     return [
         lambda i, j: (i - j).abs() < 70,
         lambda i, j: (i + j) // 200 == 1,
@@ -165,7 +165,7 @@ def on_intervals(backend):
 @pytest.mark.parametrize("part", range(2))
 def test_intervals_never_claim_too_much(backend, part):
     """With equal scores, the LSE counts the keys that each query sees. Each batch entry takes another function."""
-    functions = on_intervals(backend)[part::2]
+    functions = on_intervals(backend.device)[part::2]
 
     def mask_mod(b, h, i, j):
         shown = functions[0](i, j)
@@ -175,9 +175,9 @@ def test_intervals_never_claim_too_much(backend, part):
 
     q, k, v = backend.qkv(len(functions), 520, 520, 1, d=16)
     _, lse = layouts.dense(q * 0, k, v, mask_mod=mask_mod, num_splits=1)
-    index = torch.arange(520, dtype=torch.int32, device=backend.device)
-    counts = torch.stack([function(index[:, None], index).sum(1) for function in functions])
-    assert torch.equal(lse[:, 0].exp().round().long(), counts)
+    index = torch.arange(520, dtype=torch.int32)  # on the CPU, where NaN is cast to the least integer, as we cast it
+    counts = torch.stack([function(index[:, None], index).sum(1) for function in on_intervals("cpu")[part::2]])
+    assert torch.equal(lse[:, 0].exp().round().long().cpu(), counts)
 
 
 def test_offsets_that_are_out_of_order_lead_nowhere(backend, monkeypatch):

@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from flash_ck._C import SHORT_KEYS
 from flash_ck.rtc.pipelines import helpers
-from flash_ck.rtc.pipelines.tiling import SHORT_KEYS
 from flash_ck.rtc.problem import Problem
 from flash_ck.rtc.solution import Solution
 from flash_ck.rtc.toolchain.kernel import Kernel
 
 # Between them they meet every row that a length can select. Decoding comes first, since it soon follows any prompt.
 _LENGTHS = tuple(2**power for power in range(16))
-_SHORT_LENGTHS = tuple(length for length in _LENGTHS if 16 <= length <= SHORT_KEYS)
+_SHORT_LENGTHS = range(16, SHORT_KEYS + 1, 16)
 
 
 def packed_heads(problem: Problem, group: int) -> int:

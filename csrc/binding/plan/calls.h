@@ -50,11 +50,13 @@ struct Attention {
   // reason.
   bool is_batch_invariant() const { return num_splits == 1 && dropout_p == 0; }
 
-  // Whether it has so many sequences, not in a cache and not to be split, that small blocks would fill the GPU.
+  // Whether it has so many sequences or queries, not in a cache and not to be split, that small blocks would fill the
+  // GPU.
   bool has_many_sequences(int units) const {
     const Sizes all = sizes();
     const bool unsplit = num_splits == 0 || dropout_p != 0;
-    return unsplit && !block_table && all.packed_queries == all.packed_keys && all.batch * all.heads >= 8 * units;
+    const i64 blocks = std::max(all.batch, all.query_slots(kShortKeys)) * all.heads;
+    return unsplit && !block_table && all.packed_queries == all.packed_keys && blocks >= 8 * units;
   }
 
   // Whether every kernel can read it as it is, and it has a query to serve.

@@ -58,8 +58,12 @@ struct Tiles {
   }
 };
 
+constexpr int kShortKeys = 128;  // the most that any tiling for short sequences is made for
+
 // Lengths of one class take the same solution. Few queries are told apart, since they choose the tiles for decoding.
 inline i64 key_class(i64 keys) { return std::bit_ceil(std::uint64_t(keys)); }
+// The tiles for short sequences fit their keys closely.
+inline i64 fine_key_class(i64 keys) { return keys <= kShortKeys ? (keys + 15) / 16 * 16 : key_class(keys); }
 inline i64 query_class(i64 queries) { return queries <= 16 ? queries : key_class(queries); }
 
 }  // namespace flash_ck::binding

@@ -108,7 +108,7 @@ class Launcher::Call : public Supplier {
     for (const Held& held : held_) {
       if (held.op == op && held.queries == queries) return *held.choice;
     }
-    const i64 seqlen_q = query_class(queries), seqlen_k = key_class(attention.longest_k());
+    const i64 seqlen_q = query_class(queries), seqlen_k = fine_key_class(attention.longest_k());
     const bool many = attention.has_many_sequences(launcher_.gpu_.units);
     auto make = [&] {
       py::dict fields = Layouts(attention).fields();

@@ -45,6 +45,7 @@ void bind_arithmetic(py::module_& module) {
   module.attr("COUNTER_SLOTS") = kCounterSlots;
   module.attr("HELPER_THREADS") = kHelperThreads;
   module.attr("COMBINE_COLUMNS") = kCombineColumns;
+  module.attr("SHORT_KEYS") = kShortKeys;
   module.attr("MAX_SPLITS") = kMaxSplits;
   module.attr("MAX_TOKENS") = kMaxTokens;
   module.attr("MAX_SEQUENCE_HEADS") = kMaxSequenceHeads;

@@ -47,17 +47,33 @@ class MaskBits {
 
   static DEVICE constexpr Bits bit(int r, int c) { return Bits(1) << (c * Scores::kLaneRows + r); }
 
-  // Of one block of columns.
-  static DEVICE Bits test(const AttentionParams& params, const Sequence& sequence, const Band& band, const Place& place,
-                          int block) {
-    const Block part = place.block(block);
+  static DEVICE constexpr Bits of_row(int r) { return kAll / ((Bits(1) << Scores::kLaneRows) - 1) << r; }
+
+  // By the band alone. What it shows of a row is one run of the lane's columns.
+  static DEVICE Bits in_band(const Band& band, const Place& place) {
+    auto before = [](int offset) {
+      constexpr u32 kPeriod = Scores::column_offset(Scores::kRun);
+      const u32 x = max(offset, 0), columns = x / kPeriod * Scores::kRun + min<u32>(x % kPeriod, Scores::kRun);
+      return columns < Scores::kLaneColumns ? bit(0, columns) - 1 : kAll;
+    };
+    Bits bits = 0;
+    UNROLL
+    for (int r = 0; r < Scores::kLaneRows; ++r) {
+      const Range seen = place.in(band, r);
+      bits |= of_row(r) & before(seen.end) & ~before(seen.begin);
+    }
+    return bits;
+  }
+
+  // By the masks alone, in one block of columns.
+  static DEVICE Bits test(const AttentionParams& params, const Sequence& sequence, const Place& place, int block) {
+    Block part = place.block(block);
+    // This changes nothing, but tells the compiler that a function's `//` and `%` have no negative operand.
+    part.first_query &= kMaxTokens, part.first_key &= kMaxTokens;
     ElementMask<Config, Block> mask;
     mask.fetch(params, sequence, part);
     u32 bits = 0;
-    Block::Scores::for_each([&](int r, int c) {
-      const bool in_band = part.in(band, r).contains(Scores::column_offset(c));
-      if (in_band & mask.allows(params, sequence, part, r, c)) bits |= bit(r, c);
-    });
+    Block::Scores::for_each([&](int r, int c) { bits |= mask.allows(params, sequence, part, r, c) ? bit(r, c) : 0; });
     return Bits(bits) << block * (kCount / Scores::kColumnBlocks);
   }
 
@@ -75,8 +91,8 @@ class MaskBits {
     if (rarely(slot == Visit::kUntested)) {
       bits_ = 0;
       NO_UNROLL  // it has few registers to spare
-      for (int block = 0; block < Scores::kColumnBlocks; ++block)
-        bits_ |= test(params, work.sequence, work.band, place, block);
+      for (int block = 0; block < Scores::kColumnBlocks; ++block) bits_ |= test(params, work.sequence, place, block);
+      bits_ &= in_band(work.band, place);
     } else if (slot != Visit::kShown) {
       bits_ = *kept(params.lists, row, slot, first_row);
     }

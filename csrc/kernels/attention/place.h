@@ -18,7 +18,7 @@ struct QueriesDown {
   int first_key;
 
   DEVICE u32 row(int r) const { return first_row + Scores::lane_row() + Scores::row_offset(r); }
-  DEVICE int query(int r, int = 0) const { return first_query + row(r) / kPackedHeads; }
+  DEVICE int query(int r, int = 0) const { return first_query + int(row(r) / kPackedHeads); }
   DEVICE int head(int r) const { return first_head + row(r) % kPackedHeads; }
   DEVICE int key(int, int c) const { return first_key + Scores::lane_column() + Scores::column_offset(c); }
 

@@ -76,7 +76,10 @@ DEVICE int longest_first(int count, int rank, int otherwise, Length length) {
   for (int bit = 0x80 << kIndexBits; bit > 0; bit >>= 1) {
     int at_least = 0;
     UNROLL
-    for (const int rating : ratings) at_least += wave_count(rating >= (found | bit));
+    for (int i = 0; i < kLaneEntries; ++i) {
+      if (i * kWaveSize >= count) break;
+      at_least += wave_count(ratings[i] >= (found | bit));
+    }
     if (at_least > rank) found |= bit;
   }
   return found % kMost;

@@ -21,6 +21,8 @@ class Score {
   // Whether it tests each score itself. A walk by a list brings their verdicts as bits.
   static constexpr bool kMasks = !Config::kListed && (kPresent<typename Config::Mask> || Mods::kMask);
 
+  static constexpr bool kReadsPlaces = kNaturalUnits || Config::kAlibi;
+
   struct Logit {
     float value;
     float cap_slope, mod_slope;

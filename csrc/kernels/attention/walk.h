@@ -87,12 +87,46 @@ class Walker {
     held_ = walk_.entries_after(lists_, step, held_);
     return visit;
   }
-  DEVICE const Walk<kListed>& walk() const { return walk_; }
 
  private:
   const TileLists& lists_;
   Walk<kListed> walk_;
   int held_;
+};
+
+// Picks out the steps that may need their bits. It costs the others one test, where a Walker takes a dozen
+// instructions; but it waits for a load in each wave's worth of steps.
+class PartialSteps {
+  using Marks = If<kWaveSize == 64, u64, u32>;
+
+ public:
+  // With `all`, it picks out every step.
+  DEVICE PartialSteps(const TileLists& lists, const Walk<true>& walk, bool all)
+      : lists_(lists), walk_(walk.uniform()), all_(all | (walk_.row < 0)) {
+    load(walk_.steps.end - 1);
+  }
+
+  DEVICE bool has(int step) const { return marks_ >> (step & kLast) & 1; }
+  // Each step that it has must be taken.
+  DEVICE Visit take(int step) {
+    if ((step & kLast) == kLast) load(step);
+    return walk_.visit(step, held_);
+  }
+  DEVICE int row() const { return walk_.row; }
+
+ private:
+  static constexpr int kLast = kWaveSize - 1;  // always marked, since the entries change there
+
+  DEVICE void load(int step) {
+    held_ = walk_.entries(lists_, step);
+    marks_ = ballot(all_ | (lane_index() == kLast) | (Visit::of(held_).slot != Visit::kShown));
+  }
+
+  const TileLists& lists_;
+  Walk<true> walk_;
+  bool all_;
+  int held_;
+  Marks marks_;
 };
 
 }  // namespace flash_ck

@@ -107,11 +107,11 @@ class BackwardRows {
 
   // `sums` holds the columns from `first_column` on.
   template <class Sums>
-  DEVICE void store_dk(Sums& sums, int first_column = 0) const {
+  DEVICE void store_dk(const Sums& sums, int first_column = 0) const {
     store(sums, params_.scale, params_.dk, first_column, Config::kHeadDim);
   }
   template <class Sums>
-  DEVICE void store_dv(Sums& sums, int first_column = 0) const {
+  DEVICE void store_dv(const Sums& sums, int first_column = 0) const {
     store(sums, Config::kDropout ? params_.keep_scale : 1, params_.dv, first_column, Config::kValueDim);
   }
 
@@ -127,22 +127,25 @@ class BackwardRows {
                                           Scores::column_offset(c - c % kWidth)))[c % kWidth];
   }
 
-  DEVICE bool shows(int r, int c) const {
+  DEVICE bool shows(Range in_band, int r, int c) const {
     if constexpr (Config::kListed) return bits_.shows(r, c);
-    return place_.in(work_.band, r).contains(Scores::column_offset(c));
+    return in_band.contains(Scores::column_offset(c));
   }
 
   // The careful form repeats the forward pass's rounding of the logit before it subtracts the base.
   template <bool kCareful, bool kHides, class Weights>
   DEVICE void weigh(Scores& scores, const Stats& stats, Weights& weights) {
     const float unit = score_.unit();
+    Range in_band[Scores::kLaneRows];  // once for each row, which the compiler does not see to by itself
+    UNROLL
+    for (int r = 0; r < Scores::kLaneRows; ++r) in_band[r] = place_.in(work_.band, r);
     auto weight = [&](int r, int c) {
       const auto logit = score_.logit(scores(r, c), place_, r, c);
       const float shift = kFoldsLse && !kCareful ? 0 : across(stats.shift, c);
       float p = fast_exp2(kCareful    ? fused(fused(logit.value, unit, 0) - across(stats.base, c), kLog2e, shift)
                           : kFoldsLse ? logit.value * (unit * kLog2e)
                                       : fused(logit.value, unit * kLog2e, shift));
-      p = (score_.allows(place_, r, c) & (!kHides || shows(r, c))) ? p : 0;
+      p = (score_.allows(place_, r, c) & (!kHides || shows(in_band[r], r, c))) ? p : 0;
       // A user's function may have no finite slope where it has no weight.
       const float sloped = Mods::kScore && p == 0 ? 0 : p * logit.mod_slope * (kLateCapSlope ? 1 : logit.cap_slope);
       scores.set(r, c, sloped);
@@ -190,15 +193,17 @@ class BackwardRows {
   }
 
   template <class Sums>
-  DEVICE void store(Sums& sums, float gain, const View& view, int first_column, int columns) const {
+  DEVICE void store(const Sums& sums, float gain, const View& view, int first_column, int columns) const {
     using Output = typename Config::Output;
     const Span& span = work_.sequence.keys;
-    sums.scale(gain);
-    if (place_.first_key + Scores::kRows > span.length)
-      sums.update([&](float x, int r, int) { return place_.key(r) < span.length ? x : 0; });
+    // In a copy: if fp32 is stored from the sums' own registers, ptxas spills some of them throughout the loop.
+    Sums scaled;
+    Sums::for_each([&](int r, int c) { scaled.set(r, c, sums(r, c) * gain); });
+    if (kSame<Output, float> || place_.first_key + Scores::kRows > span.length)
+      scaled.update([&](float x, int r, int) { return place_.key(r) < span.length ? x : 0; });
     // If ptxas sees that half of a block of sums is never stored, it serialises the products that make them.
     if (kSame<Output, float> && columns % 16 != 0) columns = wave_uniform(columns);
-    store_rows<Output>(sums, columns - first_column, [&](int r) -> Output* {
+    store_rows<Output>(scaled, columns - first_column, [&](int r) -> Output* {
       if (place_.key(r) >= span.capacity) return nullptr;
       return span.token<Output>(view, work_.kv_head, place_.key(r)) + work_.split * view.split + first_column;
     });

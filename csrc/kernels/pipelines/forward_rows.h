@@ -31,7 +31,8 @@ class ForwardRows {
                params.scale * descale(params.q_descale) * descale(params.k_descale)),
         softmax_(score_.unit()),
         dropout_(params),
-        walker_(params.lists, work.walk) {
+        walker_(params.lists, work.walk),
+        partial_steps_(find_partial_steps()) {
     const Range interior = work.band.keys_of_all(queries());
     interior_begin_ = interior.begin;
     interior_starts_ = kScalesAtEdges && score_.scales_first() ? 0 : max(interior.size() - Config::kKeys + 1, 0);
@@ -52,16 +53,23 @@ class ForwardRows {
   // Starts on the walk's next step, with the loads of its bias and mask. It may follow the last tile's `weigh` at once,
   // and may take the last step twice.
   DEVICE void begin(int step) {
-    const Visit visit = walker_.take(step);
-    place_.first_key = (Config::kListed ? max(visit.tile, 0) : step) * Config::kKeys;
+    if constexpr (!Config::kListed)
+      place_.first_key = step * Config::kKeys;
+    else if constexpr (Score<Config, Place>::kReadsPlaces || Config::kDropout)
+      place_.first_key = max(walker_.take(step).tile, 0) * Config::kKeys;
     place_.first_query = opaque(work_.first_query);  // or each element of a bias keeps an address in registers
     score_.fetch(place_);
-    slot_ = visit.slot;
   }
 
-  // Starts the load of the tile's bits, if the walk has any. It needs the registers that the scores will take.
-  DEVICE void fetch_bits() {
-    if constexpr (Config::kListed) bits_.fetch(params_, work_, place_, walker_.walk().row, slot_, place_.first_row);
+  // Starts the load of the step's bits, if it has any. That may need the registers that the scores will take.
+  DEVICE void fetch_bits(int step) {
+    if constexpr (Config::kListed) {
+      partial_ = partial_steps_.has(step);
+      if (!rarely(partial_)) return;
+      const Visit visit = partial_steps_.take(step);
+      const Place place{work_.first_query, work_.head, place_.first_row, visit.tile * Config::kKeys};
+      bits_.fetch(params_, work_, place, partial_steps_.row(), visit.slot, place_.first_row);
+    }
   }
 
   // Makes the tile's random bytes, best while its product runs.
@@ -75,7 +83,7 @@ class ForwardRows {
       return score_.allows(place_, r, c) ? logit : -kInfinity;
     });
     if constexpr (Config::kListed) {
-      if (bits_.hides_any() | (kScalesAtEdges && score_.scales_first())) {
+      if (rarely(partial_)) {
         if constexpr (kScalesAtEdges) score_.scale_if_unusual(scores);
         bits_.hide(scores);
       }
@@ -140,6 +148,13 @@ class ForwardRows {
   DEVICE bool all_live() const { return queries().end <= work_.band.queries; }
 
  private:
+  DEVICE auto find_partial_steps() const {
+    if constexpr (Config::kListed)
+      return PartialSteps(params_.lists, work_.walk, kScalesAtEdges && score_.scales_first());
+    else
+      return None{};
+  }
+
   DEVICE bool is_live(int r) const { return place_.query(r) < work_.band.queries; }
 
   DEVICE float descale(const View& view) const {
@@ -182,7 +197,8 @@ class ForwardRows {
   Softmax<Scores, Weight> softmax_;
   Dropout<Place, Config::kDropout> dropout_;
   Walker<Config::kListed> walker_;
-  int slot_;
+  If<Config::kListed, PartialSteps> partial_steps_;
+  bool partial_;
   If<Config::kListed, MaskBits<Config, Place>> bits_;
   // A tile is on no edge if its first key is one of so many, from this one on.
   int interior_begin_;

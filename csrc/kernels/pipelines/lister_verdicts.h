@@ -107,10 +107,12 @@ struct TileVerdicts {
       place = {queries.tokens().begin, keys.head(), keys.tokens().begin + first_row};
     typename Bits::Bits dead = bits = 0;
     UNROLL
-    for (int block = 0; block < Scores::kColumnBlocks; ++block)
-      bits |= Bits::test(params, keys.sequence, keys.band, place, block);
-    if constexpr (kForward)
-      Scores::for_each([&](int r, int c) { dead |= place.query(r) < keys.band.queries ? 0 : Bits::bit(r, c); });
+    for (int block = 0; block < Scores::kColumnBlocks; ++block) bits |= Bits::test(params, keys.sequence, place, block);
+    bits &= Bits::in_band(keys.band, place);
+    if constexpr (kForward) {
+      UNROLL
+      for (int r = 0; r < Scores::kLaneRows; ++r) dead |= place.query(r) < keys.band.queries ? 0 : Bits::of_row(r);
+    }
     return {!wave_any((bits | dead) != Bits::kAll), wave_any((bits & ~dead) != 0)};
   }
 };

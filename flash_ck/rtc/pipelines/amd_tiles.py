@@ -23,14 +23,11 @@ _direct = partial(_mfma, stages=2, asynchronous=True)
 _mfma_backward = partial(Tiling, queries=32, keys=128, block_size=32, keys_in_registers=True, transposed_images=True)
 
 # Short sequences are bound by memory, so their blocks are small enough for many to be resident.
-_short_forward = (
-    _forward(queries=16, keys=16, waves=1, occupancy=2, fp8=False, suits=Suits(keys=16)),
-    _forward(queries=32, keys=32, waves=2, occupancy=2, fp8=False, suits=Suits(keys=128)),
-)
+_short_forward = _forward(queries=32, keys=32, waves=2, occupancy=2, fp8=False, suits=Suits(keys=128))
 
 
-def _whole(*keys: int, **more: Any) -> tuple[Tiling, ...]:
-    return tuple(Tiling(queries=16, keys=n, waves=n // 16, whole=True, suits=Suits(keys=n), **more) for n in keys)
+def _whole(*keys: int, queries: int = 32, **more: Any) -> tuple[Tiling, ...]:
+    return tuple(Tiling(queries=queries, keys=n, waves=n // 16, whole=True, suits=Suits(keys=n), **more) for n in keys)
 
 
 # A compute unit's blocks share 64 KiB of LDS, so a second stage, which saves a barrier, often costs a block.
@@ -44,7 +41,7 @@ CDNA3 = Tables(
             _mfma(queries=128, keys=32, stages=2),
             _mfma(queries=256, keys=64, waves=8, stages=2),
             _direct(queries=256, keys=64, waves=8),
-            *_short_forward,
+            _short_forward,
         ),
         tier(
             128,
@@ -54,7 +51,7 @@ CDNA3 = Tables(
             _mfma(queries=128, keys=32),
             _mfma(queries=256, keys=32, waves=8, stages=2),
             _direct(queries=256, keys=32, waves=8),
-            *_short_forward,
+            _short_forward,
         ),
         # The sums and the queries alone take 192 registers, so a SIMD has one wave.
         tier(256, _decode(), _mfma(queries=128, keys=32, occupancy=1)),
@@ -65,14 +62,14 @@ CDNA3 = Tables(
             _mfma_backward(occupancy=2, suits=PLAIN),
             _mfma_backward(),
             _mfma_backward(queries=64),
-            *_whole(16, 64, 128, transposed_images=True),
+            *_whole(32, 64, 128, transposed_images=True),
         ),
         # 64 keys double the atomic additions to dq, so they are only for what would spill.
         tier(
             128,
             _mfma_backward(suits=LIGHT),
             _mfma_backward(keys=64, block_size=16),
-            *_whole(16, 64, transposed_images=True),
+            *_whole(32, 64, transposed_images=True),
         ),
         tier(256, _mfma_backward(keys=64, block_size=16, transposed_images=False)),  # two images would overflow LDS
     ),
@@ -87,7 +84,6 @@ CDNA2 = replace(CDNA3, forward=_without_direct_loads(CDNA3.forward))
 
 # LDS is 160 KiB and can be read transposed, so K and V both go straight into it and no tile needs two images.
 _cdna4_backward = partial(_mfma_backward, transposed_images=False, stages=2, asynchronous=True)
-_cdna4_whole = tuple(replace(row, queries=32) for row in _whole(32, 64, 128))  # its products are 32 deep
 
 CDNA4 = Tables(
     forward=(
@@ -98,7 +94,7 @@ CDNA4 = Tables(
             _direct(queries=256, keys=64, waves=8, suits=PLAIN),
             _direct(queries=128, keys=32),
             _mfma(queries=128, keys=64, stages=2),
-            _short_forward[1],
+            _short_forward,
         ),
         tier(
             128,
@@ -107,15 +103,19 @@ CDNA4 = Tables(
             _direct(queries=256, keys=64, waves=8, suits=PLAIN),  # the tile of aiter's and HipKittens' kernels
             _direct(queries=128, keys=32),
             _mfma(queries=256, keys=64, waves=8, stages=2),
-            _short_forward[1],
+            _short_forward,
         ),
         tier(256, _decode(), _direct(queries=128, keys=32, occupancy=1)),
     ),
     backward=(
         tier(
-            64, _cdna4_backward(occupancy=2, suits=PLAIN), _cdna4_backward(), _cdna4_backward(queries=64), *_cdna4_whole
+            64,
+            _cdna4_backward(occupancy=2, suits=PLAIN),
+            _cdna4_backward(),
+            _cdna4_backward(queries=64),
+            *_whole(32, 64, 128),
         ),
-        tier(128, _cdna4_backward(keys_in_registers=False), *_cdna4_whole),
+        tier(128, _cdna4_backward(keys_in_registers=False), *_whole(32, 64, 128)),
         tier(256, _cdna4_backward(keys=64, block_size=16, keys_in_registers=False)),
     ),
 )
@@ -126,7 +126,7 @@ _wmma_backward = (
         64,
         Tiling(queries=32, keys=64, transposed_images=True, suits=PLAIN),
         Tiling(queries=16, keys=64, transposed_images=True),
-        *_whole(16, 64, 128, transposed_images=True),
+        *_whole(16, 64, 128, queries=16, transposed_images=True),
     ),
     tier(128, Tiling(queries=16, keys=64, waves=8, waves_per_key=2, transposed_images=True)),
     tier(256, Tiling(queries=16, keys=32, waves_per_key=2, on_demand=True)),  # K and V take half of the LDS
@@ -137,7 +137,7 @@ _wmma_64 = tier(
     _forward(queries=128, keys=64, waves=8, suits=PLAIN),  # eight waves share each tile's transposition
     _forward(queries=64, keys=32),
     _forward(queries=128, keys=32, waves=8, stages=2),
-    *_short_forward,
+    _short_forward,
 )
 # The sums take half of the registers, and the queries half of the LDS.
 _wmma_256 = tier(256, Tiling(queries=64, keys=16, suits=PLAIN), Tiling(queries=64, keys=16, on_demand=True))

@@ -21,7 +21,7 @@ def _short(keys: int, *, up_to: int = 0, **more: Any) -> Tiling:
     return Tiling(keys=keys, suits=Suits(keys=up_to or keys), **more)
 
 
-_short_forward = partial(_short, queries_in_registers=True, fp8=False)
+_short_forward = partial(_short, stages=2, asynchronous=True, queries_in_registers=True, fp8=False)
 _whole = partial(_short, whole=True, asynchronous=True)
 
 AMPERE = Tables(
@@ -34,8 +34,8 @@ AMPERE = Tables(
             _held(queries=64, keys=64, suits=SHORT),
             _held(queries=128, keys=64, occupancy=2, suits=PLAIN),
             _held(queries=64, keys=64, occupancy=2),
-            _short_forward(16, queries=16, waves=1, occupancy=20),
-            _short_forward(32, up_to=128, queries=32, waves=2, occupancy=10),
+            _short_forward(16, queries=16, waves=1, occupancy=24),
+            _short_forward(16, up_to=128, queries=32, waves=2, occupancy=12),
         ),
         tier(
             128,
@@ -46,7 +46,7 @@ AMPERE = Tables(
             _streamed(queries=128, keys=32, occupancy=2, suits=PLAIN),  # 64 keys spill, and are no faster
             _held(queries=64, keys=64, occupancy=2),
             _short_forward(16, queries=16, waves=1, occupancy=12),
-            _short_forward(32, up_to=128, queries=32, waves=2, occupancy=6),
+            _short_forward(16, up_to=128, queries=32, waves=2, occupancy=8),
         ),
         tier(
             256,
@@ -65,10 +65,11 @@ AMPERE = Tables(
             64,
             _streamed(queries=32, keys=128, occupancy=2, suits=PLAIN),
             _streamed(queries=64, keys=64, occupancy=2),
-            _whole(16, queries=16, waves=1, occupancy=12),
+            _whole(16, queries=16, waves=1, occupancy=8),
             _whole(32, queries=32, waves=2, occupancy=6),
             _whole(64, queries=32, stages=2, occupancy=3),
-            _whole(128, queries=32, waves=8, stages=2, occupancy=2),
+            _whole(96, queries=32, waves=6, stages=2, occupancy=2),
+            _whole(128, queries=32, stages=2, occupancy=2),
         ),
         tier(
             128,
@@ -94,6 +95,7 @@ _ping_pong = partial(_hopper, ping_pong=True)
 _staged = partial(_ping_pong, stages_output=True)
 # Few queries are bound by memory, which TMA reads a few percent faster than any loop of loads.
 _few = partial(_hopper, queries=64, stages=4, fp8=False, suits=SHORT)
+_LISTED = Suits(listed=True, plain=True)  # a BlockMask's own blocks
 
 # More warpgroups hide more of one another's softmax, so each forward tile is as tall as the registers allow. A bias or
 # a mask is read through the L1, which gets what shared memory leaves: the rows for those have few stages.
@@ -104,7 +106,9 @@ HOPPER = Tables(
             _few(keys=128, stages=3),
             _staged(queries=256, keys=64, stages=4, suits=PLAIN),
             _staged(queries=192, keys=64, stages=4, suits=LIGHT),
+            _staged(queries=128, keys=128, stages=3, suits=_LISTED),
             _staged(queries=128, keys=64, stages=4),
+            _staged(queries=192, keys=80, stages=3, suits=Suits(keys=80, from_queries=256, plain=True)),  # CLIP's 77
         ),
         tier(
             128,
@@ -112,8 +116,8 @@ HOPPER = Tables(
             _staged(queries=192, keys=80, stages=3, suits=Suits(plain=True, from_queries=4096)),
             _staged(queries=192, keys=64, stages=4, suits=PLAIN),
             _staged(queries=192, keys=64, suits=LIGHT),
+            _staged(queries=128, keys=128, suits=_LISTED),
             _staged(queries=128, keys=64),
-            _staged(queries=128, keys=128),
             _hopper(queries=192, keys=96, stages=3, fp8=True),  # it spills, and stays for those who name it
         ),
         tier(192, _hopper(queries=128, keys=128, suits=PLAIN), _hopper(queries=128, keys=64), value_dim=128),

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, fields
 
+from flash_ck._C import SHORT_KEYS
 from flash_ck.rtc.pipelines.features import Features
 
 
@@ -11,9 +12,10 @@ class Suits:
     """Where a tiling is a good choice. It still works elsewhere, and `tune` may find it better there."""
 
     rows: int | None = None  # up to this many queries x packed heads
-    keys: int | None = None  # for short sequences, of up to this many keys
+    keys: int | None = None  # only for up to this many keys; and forward, as few queries unless `from_queries` is set
     plain: bool = False  # only without the features that keep more in registers
     light: bool = False  # only with few of them: up to two bytes for each score
+    listed: bool = False  # only for a walk by a mask's lists
     from_queries: int = 0
     reworked: bool = False  # only for values that are widened or transposed on their way: fp8, or column-major
     pages: int = 1  # only for page sizes that are multiples of this; with 0, for none
@@ -21,6 +23,9 @@ class Suits:
 
     def rank(self, problem: Features) -> int:
         """-1 for a tiling made for so few keys, 0 for so few queries, 1 for one that suits, and 2 for the rest."""
+        held = problem.bytes_held
+        if self.listed and not problem._listed:
+            return 2
         if self.reworked and not problem.reworks_values:
             return 2
         if problem.page_size and (not self.pages or problem.page_size % self.pages):
@@ -28,10 +33,11 @@ class Suits:
         if problem.dropout and not self.dropout:
             return 2
         if self.keys is not None:
-            return -1 if problem._short and problem.seqlen_k <= self.keys else 2
+            queries = problem.seqlen_q
+            fits = queries >= self.from_queries if self.from_queries else problem.op == "bwd" or queries <= SHORT_KEYS
+            return -1 if problem._short and problem.seqlen_k <= self.keys and fits and not (self.plain and held) else 2
         if self.rows is not None:
             return 0 if problem.seqlen_q * problem.packed_heads <= self.rows else 2
-        held = problem.bytes_held
         return 2 if (self.plain and held) or (self.light and held > 2) or problem.seqlen_q < self.from_queries else 1
 
 
@@ -117,4 +123,3 @@ PLAIN = Suits(plain=True)
 LIGHT = Suits(light=True)
 DECODE = Suits(rows=16)
 SHORT = Suits(rows=64)
-SHORT_KEYS = 128  # the most that any tiling for short sequences is made for

@@ -16,8 +16,8 @@ DEVICE u64 ballot(bool condition) { return __ballot_sync(~0u, condition); }
 DEVICE int count_bits(u64 x) { return __popc(u32(x)) + __popc(x >> 32); }
 // The first lane's value, which the compiler then knows to be the same in every lane.
 DEVICE int wave_uniform(int x) { return __shfl_sync(~0u, x, 0); }
-// That of a lane which all of them name alike.
-DEVICE int from_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
+// That of a lane which all of them name alike. Unlike a shuffle's, a reduction's result is in a uniform register.
+DEVICE int from_lane(int x, int lane) { return __reduce_or_sync(~0u, threadIdx.x % 32 == lane ? x : 0); }
 template <int kMask>
 DEVICE u32 shuffle_xor(u32 x) {
   return __shfl_xor_sync(~0u, x, kMask);

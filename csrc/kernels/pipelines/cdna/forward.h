@@ -148,7 +148,7 @@ struct CdnaForward {
       OverlappedProduct<Product, kDepth, Scores> qk;
       OverlappedProduct<Product, kKeys, Sums> pv;
       rows.begin(ring.step);
-      rows.fetch_bits();
+      rows.fetch_bits(ring.step);
       qk.start(queries, ring.keys());
       NO_UNROLL
       do {
@@ -171,7 +171,7 @@ struct CdnaForward {
         ring.commit();
         if constexpr (!Config::kAsync) ring.fetch();
         rows.begin(max(ring.step - 1, own.begin));
-        rows.fetch_bits();
+        rows.fetch_bits(max(ring.step - 1, own.begin));
         UNROLL
         for (const auto& operand : weights.operands[0]) pin(operand);
         pin(rows.sum_of_weights(0));  // all of this phase's work is to end in it

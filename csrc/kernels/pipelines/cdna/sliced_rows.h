@@ -101,7 +101,7 @@ class SlicedRows : public BackwardRows<Config, Scores> {
     const float unit = score_.unit(), per_unit = fast_reciprocal(unit);
     place_.first_key = opaque(place_.first_key);  // or each row's range is kept in registers for these few tiles
     logits.update([&](float logit, int r, int c) {
-      const bool shown = this->shows(r, c);
+      const bool shown = this->shows(place_.in(work_.band, r), r, c);
       const float base = across(stats.base, c);
       if (!shown) return -kInfinity;
       return base == 0 ? logit : (fused(logit, unit, 0) - base) * per_unit;

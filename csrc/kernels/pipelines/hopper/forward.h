@@ -84,7 +84,7 @@ class HopperForward {
     };
 
     rows.begin(step);
-    rows.fetch_bits();
+    rows.fetch_bits(step);
     auto queries = take_queries();
     shared_.key_channel.wait(count_);
     start_scores(scores, queries, count_);
@@ -97,7 +97,7 @@ class HopperForward {
 
     NO_UNROLL
     for (; step > steps.begin; --step, ++count_) {
-      rows.fetch_bits();
+      rows.fetch_bits(step - 1);
       clear_dead_values(live, step);
       ping_pong_wait();
       start_scores(scores, queries, count_ + 1);

@@ -127,7 +127,7 @@ struct PortableForward {
 
       if (own.contains(step)) {
         rows.begin(step);
-        rows.fetch_bits();
+        rows.fetch_bits(step);
         rows.draw();
         Scores scores;
         scores.clear();
