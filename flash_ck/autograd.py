@@ -15,7 +15,10 @@ from flash_ck.ops.combine import combine
 from flash_ck.ops.derivatives import Transformable
 
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sink")
-_FORWARD_ONLY = ("block_table", "cache_batch_idx", "leftpad_k", "q_descale", "k_descale", "v_descale")
+_FORWARD_ONLY = [
+    Attention._fields.index(name)
+    for name in ("block_table", "cache_batch_idx", "leftpad_k", "q_descale", "k_descale", "v_descale")
+]
 
 # By the type of q: how a tensor subclass that knows better than the dispatcher, such as DTensor, does `attend`.
 ROUTES: dict[type, Callable[[Attention, bool, bool], tuple[Tensor, Tensor, Tensor | None]]] = {}
@@ -75,8 +78,8 @@ def _gradients(
 
     If any captured tensor is `trained`, the list of their gradients follows.
     """
-    out, lse, *tensors = ctx.saved_tensors
-    call = library.call_from(tensors, ctx.scalars)
+    saved = ctx.saved_tensors
+    out, lse, call = saved[0], saved[1], library.call_from(saved[2:], ctx.scalars)
     _refuse_forward_only(call)
     if lse.dim() < out.dim():  # a program that was exported before the LSE had a remainder
         with torch.no_grad():
@@ -85,19 +88,11 @@ def _gradients(
         dlse = dlse[0]
     given = torch.zeros_like(out) if dout is None else dout
 
-    deterministic, shape, packed = ctx.deterministic, ctx.packed_shape, None
+    deterministic, shape, packed, dcaptured = ctx.deterministic, ctx.packed_shape, None, []
     # Grad mode is on under create_graph, and then the op is what refuses a second derivative.
-    if trained or torch.is_grad_enabled() or library.is_observed(call, (dout, dlse)):
+    if trained or torch.is_grad_enabled() or library.are_observed((*saved, dout, dlse)):
         arguments = (out, lse, given, dlse, deterministic, with_dbias)
-        if trained:
-            if library.is_transformed():
-                _refuse_captured_under_transform()
-            call = call._replace(mods=program.with_gradients(call.mods, trained))
-            dq, dk, dv, dbias, delta, joined = attention.backward_with_captured(call, *arguments)
-        elif library.is_transformed():
-            dq, dk, dv, dbias, delta = _TransformedBackward.apply(ctx.scalars, *arguments, *tensors)
-        else:
-            dq, dk, dv, dbias, delta = attention.backward(call, *arguments)
+        dq, dk, dv, dbias, delta, *dcaptured = _backward_by_op(call, arguments, trained)
         if shape is not None:
             packed = torch.stack((dq, dk, dv)[-shape[-3] :], dim=-3)
     else:
@@ -116,10 +111,20 @@ def _gradients(
         if out.dtype == torch.float16 and dout is not None:
             delta = delta + _lost_to_subnormals(call, out, lse[0], dout)
         dsink = _sink_gradient(call.sink, lse[0], lse[1], delta)
+    return dq, dk, dv, dbias if with_dbias else None, dsink, *dcaptured
+
+
+def _backward_by_op(call: Attention, arguments: tuple[Any, ...], trained: Sequence[bool]) -> tuple[Any, ...]:
+    if library.is_transformed():
+        if trained:
+            _refuse_captured_under_transform()
+        return _TransformedBackward.apply(call[SCALARS], *arguments, *library.tensors_of(call))
     if not trained:
-        return dq, dk, dv, dbias if with_dbias else None, dsink
+        return attention.backward(call, *arguments)
+    call = call._replace(mods=program.with_gradients(call.mods, trained))
+    *gradients, joined = attention.backward_with_captured(call, *arguments)
     parts = zip(attention.captured_gradients(call, joined), call.captured, strict=True)
-    return dq, dk, dv, dbias if with_dbias else None, dsink, [x if x is None else x.to(like.dtype) for x, like in parts]
+    return *gradients, [x if x is None else x.to(like.dtype) for x, like in parts]
 
 
 def _refuse_captured_under_transform() -> None:
@@ -134,9 +139,9 @@ def _refuse_forward_only(call: Attention) -> None:
         raise ValueError(f"attention has no backward pass for k and v in {call.k.dtype}")
     if call.alibi_slopes is not None and abs(call.diagonal or 0) > 2**23:  # the passes would round distances apart
         raise ValueError("attention has no backward pass with alibi_slopes and a diagonal beyond 2**23")
-    for name in _FORWARD_ONLY:
-        if getattr(call, name) is not None:
-            raise ValueError(f"attention has no backward pass with {name}")
+    for place in _FORWARD_ONLY:
+        if call[place] is not None:
+            raise ValueError(f"attention has no backward pass with {call._fields[place]}")
 
 
 def _share(logit: Tensor, lse: Tensor, remainder: Tensor) -> Tensor:

@@ -129,6 +129,11 @@ def are_plain(tensors: Iterable[Tensor | None]) -> bool:
     return _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
+def are_observed(tensors: Sequence[Any]) -> bool:
+    """The first is never None."""
+    return is_watched() or tensors[0].is_meta or not _PLAIN_TYPES.issuperset(map(type, tensors))
+
+
 def is_observed(call: Attention, others: Iterable[Tensor | None] = ()) -> bool:
     """Whether anything traces or watches this one. If not, it can skip the dispatcher, which is dearer than it."""
-    return is_watched() or call.q.is_meta or not are_plain((*tensors_of(call), *others))
+    return are_observed((*tensors_of(call), *others))

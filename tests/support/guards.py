@@ -125,6 +125,14 @@ class Guarded:
             ("k_cache", "v_cache", "rotated_q"),
         )
 
+    def block_table(self, lists, table):
+        tensors = {f"{name} {kind}": x for kind, each in enumerate(lists) for name, x in zip("ci", each, strict=True)}
+
+        def launch(copies):
+            self.inner.block_table([(copies[f"c {n}"], copies[f"i {n}"]) for n in range(len(lists))], copies["table"])
+
+        self.run(launch, tensors | {"table": table}, ("table",))
+
 
 def _like(record, values):
     return record._make(values[name] for name in record._fields)

@@ -8,10 +8,10 @@
 namespace flash_ck::binding {
 namespace {
 
-// Costs, in steps of the main loop.
-constexpr double kItemSteps = 2.5;      // loading a tile of keys, and storing its gradients
-constexpr double kPartialSteps = 3;     // writing those in fp32 instead, and reading them again
-constexpr double kUnevenEnding = 1.05;  // items of unequal length, longest first, over their mean load
+// Costs, in steps of the main loop, as fitted on an H200.
+constexpr double kItemSteps = 2.5;   // loading a tile of keys, and storing its gradients
+constexpr double kPartialSteps = 4;  // writing those in fp32 instead, and reading them again
+constexpr double kUnevenLoss = 0.2;  // of the longest item, since unequal ones drift apart and miss in the L2
 
 constexpr int kMaxBackwardSplits = 64;
 // The partial results may take this much, or what dk and dv would for each query head.
@@ -34,12 +34,15 @@ int choose_splits(const Attention& call, const Tiles& tiles, const Gpu& gpu) {
     mean -= std::min<double>(mean, call.longest_k() - std::min<i64>(call.longest_k(), tiles.keys)) / 2;
   }
   const bool even = mean >= most;
-  const double steps = group * std::ceil(most / tiles.queries), mean_steps = steps * std::min(mean / most, 1.0);
+  const double head_steps = std::ceil(most / tiles.queries), steps = group * head_steps,
+               mean_steps = steps * std::min(mean / most, 1.0);
 
   auto cost = [&](int splits) {
-    const double more = kItemSteps + (splits > 1) * kPartialSteps, longest = std::ceil(steps / splits) + more;
+    const i64 by_heads = std::gcd<i64>(splits, group);
+    const double more = kItemSteps + (splits > 1) * kPartialSteps,
+                 longest = group / by_heads * std::ceil(head_steps * by_heads / splits) + more;
     if (even) return std::ceil(items * splits / units) * longest;
-    return std::max(longest, kUnevenEnding * items * (mean_steps + splits * more) / units);
+    return std::max(longest, items * (mean_steps + splits * more) / units) + kUnevenLoss * longest;
   };
   const i64 elements =
       (sizes.packed_keys ? 1 : sizes.batch) * sizes.keys * sizes.kv_heads * (call.k.size(-1) + call.v.size(-1));

@@ -4,7 +4,8 @@
 namespace flash_ck::binding {
 namespace {
 
-constexpr i64 kAnyLength = 1024;  // its tiles are good for short sequences and long
+constexpr i64 kAnyLength = 1024;          // its tiles are good for short sequences and long
+constexpr i64 kUnsplitBytes = 192 << 10;  // TMA brings one block this much in the time that merging splits takes
 
 class ForwardPlanner {
  public:
@@ -18,7 +19,7 @@ class ForwardPlanner {
     const bool one_tile = max_queries != kUnlimited;
     const i64 head_groups = sizes_.heads / tiles.packed_heads;
     const i64 slots = one_tile ? sizes_.batch + 2 : sizes_.query_slots(tiles.queries);
-    const i64 head_bytes = call_.longest_k() * (call_.k.size(-1) + call_.v.size(-1)) * call_.k.itemsize;
+    const i64 head_bytes = call_.longest_k() * key_bytes();
 
     AttentionParams& params = call_.params;
     params.min_queries = min_queries;
@@ -38,6 +39,8 @@ class ForwardPlanner {
   }
 
  private:
+  i64 key_bytes() const { return (call_.k.size(-1) + call_.v.size(-1)) * call_.k.itemsize; }
+
   void split(const Tiles& solution, i64 slots, bool one_tile) {
     AttentionParams& params = call_.params;
     if (!one_tile) slots = std::min(slots, sizes_.batch * ceil_div(call_.longest_q(), solution.queries));
@@ -45,6 +48,7 @@ class ForwardPlanner {
     i64 keys = call_.longest_k();
     if (params.window_left >= 0 && params.window_right >= 0)
       keys = std::min(keys, i64{params.window_left} + params.window_right + solution.queries);
+    if (solution.persistent && keys * key_bytes() <= kUnsplitBytes) keys = 0;
     const bool ragged = sizes_.batch > 1 && (call_.seqused_k || call_.cu_seqlens_k || call_.leftpad_k);
     params.splits = choose_splits(solution, tiles, keys, plan_.gpu.units, ragged);
     const int if_alike = choose_splits(solution, tiles, keys, plan_.gpu.units, false);

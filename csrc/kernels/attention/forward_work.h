@@ -18,6 +18,7 @@ struct ForwardWork {
   int first_output;  // the token of `out` that query 0 goes to
   Walk<Config::kListed> walk;
   If<Config::kListed, Range> live_by_step;
+  If<Config::kListed, PartialSteps::Marks> first_marks;
 
   DEVICE bool exists() const { return u32(first_query) < u32(sequence.queries.capacity); }
   DEVICE Range queries_of_rows(u32 first, u32 count) const {
@@ -71,11 +72,13 @@ struct ForwardWork {
     }
     if constexpr (Config::kSplit) work.walk.steps = part_of(work.walk.steps, work.split, work.splits);
     if constexpr (Config::kListed) {
-      auto skipped = [&](int step) {
-        return (work.walk.visit(step, work.walk.entries(params.lists, step)).tile - step) * Config::kKeys;
-      };
       const Range steps = work.walk.steps, live = work.band.live_keys();
-      if (!steps.empty()) work.live_by_step = {live.begin - skipped(steps.begin), live.end - skipped(steps.end - 1)};
+      const int lowest = work.walk.entries(params.lists, steps.begin),
+                highest = work.walk.entries(params.lists, steps.end - 1);
+      auto skipped = [&](int step, int held) { return (work.walk.visit(step, held).tile - step) * Config::kKeys; };
+      if (steps.empty()) return work;
+      work.live_by_step = {live.begin - skipped(steps.begin, lowest), live.end - skipped(steps.end - 1, highest)};
+      work.first_marks = PartialSteps::marks_of(work.walk, highest);
     }
     return work;
   }

@@ -97,19 +97,28 @@ class Walker {
 // Picks out the steps that may need their bits. It costs the others one test, where a Walker takes a dozen
 // instructions; but it waits for a load in each wave's worth of steps.
 class PartialSteps {
+ public:
   using Marks = If<kWaveSize == 64, u64, u32>;
 
- public:
-  // With `all`, it picks out every step.
-  DEVICE PartialSteps(const TileLists& lists, const Walk<true>& walk, bool all)
-      : lists_(lists), walk_(walk.uniform()), all_(all | (walk_.row < 0)) {
-    load(walk_.steps.end - 1);
+  static DEVICE Marks marks_of(const Walk<true>& walk, int held) {
+    return ballot((walk.row < 0) | (lane_index() == kLast) | (Visit::of(held).slot != Visit::kShown));
   }
+
+  // `first` are the marks of the walk's first steps, so that it need not wait. With `all`, it picks out every step.
+  DEVICE PartialSteps(const TileLists& lists, const Walk<true>& walk, Marks first, bool all)
+      : lists_(lists),
+        walk_(walk.uniform()),
+        held_(walk_.entries(lists, walk_.steps.end - 1)),
+        all_(all ? Marks(-1) : 0),
+        marks_(ballot(all | (first >> lane_index() & 1))) {}
 
   DEVICE bool has(int step) const { return marks_ >> (step & kLast) & 1; }
   // Each step that it has must be taken.
   DEVICE Visit take(int step) {
-    if ((step & kLast) == kLast) load(step);
+    if ((step & kLast) == kLast) {
+      held_ = walk_.entries(lists_, step);
+      marks_ = all_ | marks_of(walk_, held_);
+    }
     return walk_.visit(step, held_);
   }
   DEVICE int row() const { return walk_.row; }
@@ -117,16 +126,10 @@ class PartialSteps {
  private:
   static constexpr int kLast = kWaveSize - 1;  // always marked, since the entries change there
 
-  DEVICE void load(int step) {
-    held_ = walk_.entries(lists_, step);
-    marks_ = ballot(all_ | (lane_index() == kLast) | (Visit::of(held_).slot != Visit::kShown));
-  }
-
   const TileLists& lists_;
   Walk<true> walk_;
-  bool all_;
   int held_;
-  Marks marks_;
+  Marks all_, marks_;
 };
 
 }  // namespace flash_ck

@@ -72,6 +72,9 @@ class ForwardRows {
     }
   }
 
+  // False if the last `fetch_bits` found that its tile hides nothing.
+  DEVICE bool may_hide() const { return !Config::kListed || partial_; }
+
   // Makes the tile's random bytes, best while its product runs.
   DEVICE void draw() { dropout_.draw(place_); }
 
@@ -150,7 +153,7 @@ class ForwardRows {
  private:
   DEVICE auto find_partial_steps() const {
     if constexpr (Config::kListed)
-      return PartialSteps(params_.lists, work_.walk, kScalesAtEdges && score_.scales_first());
+      return PartialSteps(params_.lists, work_.walk, work_.first_marks, kScalesAtEdges && score_.scales_first());
     else
       return None{};
   }

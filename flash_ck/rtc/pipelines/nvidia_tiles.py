@@ -16,9 +16,9 @@ _decode_fp8 = partial(_decode, stages=2, widens_late=True)
 _decode_reworked = partial(Tiling, queries=16, waves=1, queries_in_registers=True, suits=Suits(rows=16, reworked=True))
 
 
-def _short(keys: int, *, up_to: int = 0, **more: Any) -> Tiling:
+def _short(keys: int, *, up_to: int = 0, plain: bool = False, **more: Any) -> Tiling:
     """Short sequences are bound by memory, so their blocks are small enough for many to be resident."""
-    return Tiling(keys=keys, suits=Suits(keys=up_to or keys), **more)
+    return Tiling(keys=keys, suits=Suits(keys=up_to or keys, plain=plain), **more)
 
 
 _short_forward = partial(_short, stages=2, asynchronous=True, queries_in_registers=True, fp8=False)
@@ -35,7 +35,8 @@ AMPERE = Tables(
             _held(queries=128, keys=64, occupancy=2, suits=PLAIN),
             _held(queries=64, keys=64, occupancy=2),
             _short_forward(16, queries=16, waves=1, occupancy=24),
-            _short_forward(16, up_to=128, queries=32, waves=2, occupancy=12),
+            _short_forward(16, up_to=128, plain=True, queries=32, waves=2, occupancy=12),
+            _short_forward(16, up_to=128, queries=64, waves=2, occupancy=7),
         ),
         tier(
             128,

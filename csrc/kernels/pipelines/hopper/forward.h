@@ -97,8 +97,8 @@ class HopperForward {
 
     NO_UNROLL
     for (; step > steps.begin; --step, ++count_) {
+      if (rows.may_hide()) clear_dead_values(live, step);
       rows.fetch_bits(step - 1);
-      clear_dead_values(live, step);
       ping_pong_wait();
       start_scores(scores, queries, count_ + 1);
       start_sums(sums, weights);
