@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten_with_path
 
 from tests.support.workspaces import separate_workspaces
 
@@ -79,28 +80,29 @@ class Guarded:
 
     def run(self, launch, tensors, written):
         """`launch` receives the copies of `tensors`, by name. Those named in `written` are copied back."""
-        slots, end = [], GUARD_BYTES
-        for name, tensor in tensors.items():
+        slots, end = {}, GUARD_BYTES
+        leaves, structure = tree_flatten_with_path(tensors)
+        for number, ((entry, *_), tensor) in enumerate(leaves):
             if isinstance(tensor, torch.Tensor):
-                slots.append(Slot(name, tensor, self.placements.get(name, Placement()), end))
-                end = slots[-1].end
+                slots[number] = Slot(entry.key, tensor, self.placements.get(entry.key, Placement()), end)
+                end = slots[number].end
         expected = torch.full((end,), NAN_BYTE, dtype=torch.uint8)
-        for slot in slots:
+        for slot in slots.values():
             slot.view(expected).copy_(slot.values)
 
         buffer = expected.to(self.device, copy=True)
-        copies = {slot.name: slot.view(buffer).expand(slot.shape) for slot in slots}
+        copies = {number: slot.view(buffer).expand(slot.shape) for number, slot in slots.items()}
         with separate_workspaces(), GuardedAllocations() as workspaces:
-            launch(tensors | copies)
+            launch(structure.unflatten(copies.get(number, leaf) for number, (_, leaf) in enumerate(leaves)))
         found = torch.cat([buffer, *workspaces.zones]).cpu()
 
         assert (found[end:] == FINITE_BYTE).all(), "a workspace was overrun"
-        for slot in slots:
+        for slot in slots.values():
             if slot.name in written:
                 slot.view(expected).copy_(slot.values.copy_(slot.view(found)))
         if not torch.equal(found[:end].view(torch.int64), expected.view(torch.int64)):
             at = int((found[:end] != expected).nonzero()[0])
-            nearest = next((slot for slot in slots if at < slot.end - GUARD_BYTES // 2), slots[-1])
+            nearest = min(slots.values(), key=lambda slot: max(slot.start - at, at - slot.end + GUARD_BYTES))
             raise AssertionError(f"a stray write, {at - nearest.start} bytes from the start of {nearest.name}")
 
     def forward(self, call, out, lse, random_bytes):
@@ -115,7 +117,7 @@ class Guarded:
         self.run(
             lambda copies: self.inner.backward(_like(call, copies), _like(gradients, copies)),
             call._asdict() | gradients._asdict(),
-            ("dq", "dk", "dv", "dbias", "delta"),
+            ("dq", "dk", "dv", "dbias", "delta", "dcaptured"),
         )
 
     def append(self, call, rotated_q):
@@ -126,12 +128,7 @@ class Guarded:
         )
 
     def block_table(self, lists, table):
-        tensors = {f"{name} {kind}": x for kind, each in enumerate(lists) for name, x in zip("ci", each, strict=True)}
-
-        def launch(copies):
-            self.inner.block_table([(copies[f"c {n}"], copies[f"i {n}"]) for n in range(len(lists))], copies["table"])
-
-        self.run(launch, tensors | {"table": table}, ("table",))
+        self.run(lambda copies: self.inner.block_table(**copies), {"lists": lists, "table": table}, ("table",))
 
 
 def _like(record, values):
