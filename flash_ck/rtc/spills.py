@@ -24,7 +24,7 @@ def possible_firsts(ranked: Ranked) -> Ranked:
 
 
 def _may_spill(solution: Solution[Any]) -> bool:
-    return solution._tiling.may_spill
+    return solution.problem.bytes_held >= solution._tiling.may_spill_from
 
 
 def _spills(solution: Solution[Any]) -> bool:

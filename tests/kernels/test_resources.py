@@ -71,7 +71,8 @@ def cases(targets):
 def amd_cases(compiler):
     # hipRTC 6.3, which CI has, is older than gfx950.
     targets = [target for target in AMD_TARGETS if (compiler, target) != ("hiprtc", "gfx950")]
-    return [(compiler, *case) for case in spread(cases(targets), default=11, ci=41)]
+    tightest = [("gfx942", "fwd-heaviest", (128, 128))]
+    return [(compiler, *case) for case in dict.fromkeys([*spread(cases(targets), default=11, ci=41), *tightest])]
 
 
 def disassembly(target, folder):

@@ -23,10 +23,11 @@ _ping_pong = partial(
     occupancy=2,
     queries_in_registers=True,
     looks_ahead=True,
+    may_spill_from=4,  # an fp32 bias; a 16-bit one fits beside dropout
     suits=_LONG,
 )
 # In 16 x 16 blocks a wave can own 48 keys, and dQ has a part for each of eight waves.
-_backward = partial(Tiling, queries=32, may_spill=True, suits=_LONG)
+_backward = partial(Tiling, queries=32, may_spill_from=0, suits=_LONG)
 _staged = partial(_backward, keys_in_registers=True, transposed_images=True)
 _direct = partial(_backward, stages=2, asynchronous=True)
 

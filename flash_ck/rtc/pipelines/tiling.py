@@ -68,7 +68,8 @@ class Tiling:
     shared_kib: int = field(default=0, compare=False)  # what it needs, where some of its family have less
     column_major_kib: int = field(default=0, compare=False)  # and with column-major values, whose image is padded
     fp8: bool | None = field(default=None, compare=False)  # only for fp8 products; or, if False, never
-    may_spill: bool = field(default=False, compare=False)  # so it is chosen only once it is built: see spills.py
+    # From this `bytes_held` on, it is chosen only once it is built: see spills.py.
+    may_spill_from: float = field(default=math.inf, compare=False)
     suits: Suits = field(default=Suits(), compare=False)
 
     @property

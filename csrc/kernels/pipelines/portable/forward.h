@@ -77,7 +77,7 @@ struct PortableForward {
     Shared& shared_;
     KeyStream<Config> stream_;
     typename KeyStream<Config>::Pages next_pages_;
-    static_assert(kAhead <= 1 || !KeyStream<Config>::kStaged, "registers hold one step");
+    static_assert(kAhead <= 1 || !KeyStream<Config>::kStaged, "registers hold one tile");
   };
 
   static DEVICE auto load_queries(const Params& params, const Work& work, const Rows& rows, Shared& shared) {
