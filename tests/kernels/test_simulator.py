@@ -69,7 +69,7 @@ FENCES = {
     "a write, then TMA's store": ("forward.h", "shared_.output.store(", 140, 128),
     "a write, then wgmma": ("forward.h", "named_sync(kGroupBarriers", 140, 90),
     "a read, then TMA's load": ("forward.h", "return queries;", 3, 128),
-    "dS, then wgmma": ("backward.h", "ds_channel.publish(", 140, 128),
+    "dS, then wgmma": ("backward.h", "ds_channel.publish(", 140, 140),
 }
 
 
@@ -77,7 +77,7 @@ FENCES = {
 def test_a_missing_proxy_fence_is_found(use_backend, plant, fault):
     header, landmark, queries, keys = FENCES[fault]
     backend = use_backend("sim:sm_90a")
-    q, k, v = backend.qkv(4, queries, 128, 1, d=128)
+    q, k, v = backend.qkv(4, queries, max(keys, 128), 1, d=128)
     options = {"seqused_k": backend.index([keys] * 4), "num_splits": 1, "train": "q" * (header == "backward.h")}
     plant(f"hopper/{header}", "proxy_fence();", before=landmark)
     with pytest.raises(RuntimeError, match="no proxy fence"):
