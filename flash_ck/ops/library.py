@@ -131,9 +131,9 @@ def are_plain(tensors: Iterable[Tensor | None]) -> bool:
 
 def are_observed(tensors: Sequence[Any]) -> bool:
     """The first is never None."""
-    return is_watched() or tensors[0].is_meta or not _PLAIN_TYPES.issuperset(map(type, tensors))
+    return is_watched() or tensors[0].is_meta or not are_plain(tensors)
 
 
 def is_observed(call: Attention, others: Iterable[Tensor | None] = ()) -> bool:
     """Whether anything traces or watches this one. If not, it can skip the dispatcher, which is dearer than it."""
-    return are_observed((*tensors_of(call), *others))
+    return is_compiling() or are_observed((*tensors_of(call), *others))  # torch 2.8 cannot compile `tensors_of`
