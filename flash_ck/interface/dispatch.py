@@ -54,13 +54,13 @@ def attend(
     with_random_bytes = False
     if call.dropout_p:
         call, with_random_bytes = replaced(call, rng_state=draw_rng_state(call.q)), bool(return_attn_probs)
+    with_lse = return_lse or return_attn_probs or call.max_logits
     lse: Any
     if observed or (call.captured and autograd.trains_captured(call)):
         out, lse, random_bytes = autograd.attend(call, bool(deterministic), with_random_bytes)
     else:
-        with_lse = return_lse or return_attn_probs or call.max_logits
         out, lse, random_bytes = autograd.attend_eagerly(call, bool(deterministic), with_random_bytes, with_lse, packed)
-    if not (return_lse or return_attn_probs or call.max_logits):
+    if not with_lse:
         return out
     results = [out, lse[0] if call.max_logits else lse] if return_lse or return_attn_probs else [out]
     if return_attn_probs:

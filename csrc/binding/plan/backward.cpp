@@ -17,6 +17,8 @@ constexpr int kMaxBackwardSplits = 64;
 // The partial results may take this much, or what dk and dv would for each query head.
 constexpr i64 kPartialBytes = 32 << 20;
 
+i64 key_rows(const Sizes& sizes) { return (sizes.packed_keys ? 1 : sizes.batch) * sizes.keys * sizes.kv_heads; }
+
 // A block sums dk and dv over a KV head's query heads and over their queries. Where that leaves too few blocks, or one
 // that ends long after the rest, several share that work out: by heads as far as they divide, and then by queries.
 int choose_splits(const Attention& call, const Tiles& tiles, const Gpu& gpu) {
@@ -44,8 +46,7 @@ int choose_splits(const Attention& call, const Tiles& tiles, const Gpu& gpu) {
     if (even) return std::ceil(items * splits / units) * longest;
     return std::max(longest, items * (mean_steps + splits * more) / units) + kUnevenLoss * longest;
   };
-  const i64 elements =
-      (sizes.packed_keys ? 1 : sizes.batch) * sizes.keys * sizes.kv_heads * (call.k.size(-1) + call.v.size(-1));
+  const i64 elements = key_rows(sizes) * (call.k.size(-1) + call.v.size(-1));
   const i64 room = std::max(group / 2, kPartialBytes / std::max<i64>(4 * elements, 1));
   // The turns of a deterministic pass, and a mask's lists, are of whole heads.
   const bool by_queries = tiles.whole || !(tiles.deterministic || tiles.listing);
@@ -60,14 +61,11 @@ int choose_splits(const Attention& call, const Tiles& tiles, const Gpu& gpu) {
 i64 split(Supplier& supplier, const Attention& call, int splits) {
   const Sizes sizes = call.sizes();
   AttentionParams& params = call.params;
-  const i64 rows = (sizes.packed_keys ? 1 : sizes.batch) * sizes.keys * sizes.kv_heads;
+  const i64 rows = key_rows(sizes);
   const i64 key_columns = call.k.size(-1), value_columns = call.v.size(-1);
   const auto [dk, dv, _] = supplier.workspaces({4 * splits * rows * key_columns, 4 * splits * rows * value_columns});
-  auto partial = [&](void* data, i64 width) {
-    return View{data, sizes.keys * sizes.kv_heads * width, width, sizes.kv_heads * width, 1, rows * width};
-  };
-  params.dk_sum = std::exchange(params.dk, partial(dk, key_columns));
-  params.dv_sum = std::exchange(params.dv, partial(dv, value_columns));
+  params.dk_sum = std::exchange(params.dk, partial_view(dk, rows, sizes.keys, sizes.kv_heads, key_columns));
+  params.dv_sum = std::exchange(params.dv, partial_view(dv, rows, sizes.keys, sizes.kv_heads, value_columns));
   params.splits = splits;
   params.query_splits = splits / std::gcd<i64>(splits, sizes.heads / sizes.kv_heads);
   return ceil_div(rows * (key_columns + value_columns) / kSummedColumns, kHelperThreads);

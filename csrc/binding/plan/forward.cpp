@@ -65,11 +65,8 @@ class ForwardPlanner {
     float* const max_logits = call_.max_logits_of(outputs_.lse);
     const auto [out, lse, remainder] =
         supplier_.workspaces({lse_bytes * columns, lse_bytes, lse_bytes << bool(max_logits)});
-    auto partial = [&](void* data, i64 width) {
-      return View{data, tokens * sizes_.heads * width, width, sizes_.heads * width, 1, rows * width};
-    };
-    params.out = partial(out, columns);
-    params.lse = partial(lse, 1);
+    params.out = partial_view(out, rows, tokens, sizes_.heads, columns);
+    params.lse = partial_view(lse, rows, tokens, sizes_.heads, 1);
     params.lse_remainder = static_cast<float*>(remainder);
     params.max_logits = max_logits ? params.lse_remainder + params.splits * rows : nullptr;
     add_solution(kernels, supplier_.tiles(Op::kSplitForward, queries), items);

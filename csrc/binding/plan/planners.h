@@ -37,6 +37,11 @@ void plan_combine(Plan& plan, const Entry& kernel, CombineParams params, i64 ent
 // How many ways to split `keys`, so that so many tiles fill the GPU.
 int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ragged);
 
+// Of contiguous partial results, (split, entry, token, head, column), with `rows` to a split.
+inline View partial_view(void* data, i64 rows, i64 tokens, i64 heads, i64 columns) {
+  return {data, tokens * heads * columns, columns, heads * columns, 1, rows * columns};
+}
+
 // What both passes have in their parameters.
 void fill_shared(const Attention& call);
 Cache cache_of(const Tensor& cache, const Tensor& entries, const Tensor& block_table, const Tensor& leftpad);
