@@ -122,7 +122,8 @@ class Catalogue(Protocol):
 class Launcher:
     """The methods of `backends.protocol.Backend`, for any thread. Each tells whether it ran.
 
-    It does not if the call has to be made to conform, unless it is told to take the call `as_it_is`.
+    It does not if the call has to be made to conform, unless it is told to take the call `as_it_is`. Then, if
+    the call has `qv`, its q must begin with that.
     """
 
     def __init__(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function
 
-from flash_ck.call import SCALARS, Attention
+from flash_ck.call import SCALARS, Attention, check_backward
 from flash_ck.mods import program
 from flash_ck.ops import attention, batching, derivatives, library, seed
 from flash_ck.ops.combine import combine
@@ -17,7 +17,7 @@ from flash_ck.ops.derivatives import Transformable
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sink")
 _FORWARD_ONLY = [
     Attention._fields.index(name)
-    for name in ("block_table", "cache_batch_idx", "leftpad_k", "q_descale", "k_descale", "v_descale")
+    for name in ("block_table", "cache_batch_idx", "leftpad_k", "q_descale", "k_descale", "v_descale", "indices")
 ]
 
 # By the type of q: how a tensor subclass that knows better than the dispatcher, such as DTensor, does `attend`.
@@ -28,7 +28,7 @@ def attend(call: Attention, deterministic: bool, with_random_bytes: bool) -> tup
     """out, the LSE and dropout's bytes, differentiably, through the dispatcher. `max_logits` keeps the LSE stacked."""
     if type(call.q) in ROUTES:
         return ROUTES[type(call.q)](call, deterministic, with_random_bytes)
-    if call.dropout_p and not _will_have_gradients(call):
+    if call.dropout_p and not will_have_gradients(call):
         seed.note_no_backward_pass()
     if library.is_transformed():
         out, lse, random_bytes = _forward_transformed(call, deterministic, with_random_bytes)
@@ -46,6 +46,7 @@ def attend_eagerly(
         if with_lse:
             return attention.run_forward(call, deterministic, with_random_bytes)
         return attention.run_for_out(call), None, None
+    check_backward(call)
     shape = None if packed is None else packed.shape
     inputs: tuple[Tensor | None, ...] = (q, k, v) if shape is None else (q if shape[-3] == 2 else None, packed, None)
     if bias is not None or sink is not None:
@@ -60,8 +61,8 @@ def trains_captured(call: Attention) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in call.captured)
 
 
-def _will_have_gradients(call: Attention) -> bool:
-    inputs = (*(getattr(call, name) for name in _DIFFERENTIABLE), *call.captured)
+def will_have_gradients(call: Attention) -> bool:
+    inputs = (*(getattr(call, name) for name in _DIFFERENTIABLE), call.qv, *call.captured)
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 

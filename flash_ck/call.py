@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flash_ck import _C, checks
-from flash_ck.limits import MAX_HEAD_DIM, MAX_SPLITS
+from flash_ck.limits import MAX_FORWARD_HEAD_DIM, MAX_HEAD_DIM, MAX_SPLITS, SCALED_ROW_BYTES, padded_dim
 
 DENSE = ("batch", "seqlen", "heads", "head_dim")
 VARLEN = ("tokens", "heads", "head_dim")
@@ -40,6 +40,8 @@ class Attention(NamedTuple):
     appended: int = 0  # added to every entry of seqused_k
     mods: str = ""  # the traced score_mod and mask_mod; empty when there is neither
     max_logits: bool = False  # whether the LSE is stacked on its remainder and on each query's largest score
+    sm_margin: int = 0  # compute units to leave free
+    scaled_rows: bool = False  # k is DeepSeek V3.2's fp8 cache, as limits.py lays it out, and v its leading columns
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None  # with block_table, only its differences count
     seqused_q: Tensor | None = None
@@ -55,6 +57,8 @@ class Attention(NamedTuple):
     q_descale: Tensor | None = None  # fp32, broadcasts to (b, hk)
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
+    qv: Tensor | None = None  # shaped like the output: a second query, against v. q's and k's descales apply to it.
+    indices: Tensor | None = None  # (b, sq, topk) or (tq, topk): each query's keys; one that is not live is skipped
     captured: Sequence[Tensor] = ()  # the tensors that `mods` indexes
 
     @property
@@ -68,7 +72,16 @@ SCALARS = slice(Attention._fields.index("scale"), Attention._fields.index("cu_se
 
 # Exported programs name our ops' arguments, so those of the first release keep their places. Each later one, whether
 # it is a field of `Attention` or an op's own, is added to the end of these, with the default that means "as before".
-APPENDED: dict[str, Any] = {"with_remainder": False, "max_logits": False}
+APPENDED: dict[str, Any] = {
+    "with_remainder": False,
+    "max_logits": False,
+    "sm_margin": 0,
+    "scaled_rows": False,
+    "qv": None,
+    "indices": None,
+    "cu_seqlens_k_new": None,
+    "rotary_seqlens": None,
+}
 
 
 @_C.with_native_constructor
@@ -106,6 +119,10 @@ class Request(NamedTuple):
     mods: str = ""
     captured: Sequence[Tensor] = ()
     max_logits: bool = False
+    sm_margin: int = 0
+    scaled_rows: bool = False
+    qv: Tensor | None = None
+    indices: Tensor | None = None
 
 
 Record = TypeVar("Record", Attention, Request)
@@ -127,29 +144,31 @@ def check(request: Request, autocast: torch.dtype | None = None) -> Attention:
 
     Its verdicts are remembered. So of a length it may ask only whether it equals another size: see verdicts.h.
     """
-    q, k, v, block_table = request.q, request.k, request.v, request.block_table
+    q, k, v, qv, block_table = request.q, request.k, request.v, request.qv, request.block_table
     is_cache, is_varlen = request.function == "kvcache", request.function in ("varlen", "unified")
+    is_packed = is_varlen or (is_cache and request.cu_seqlens_q is not None)
     k_name, v_name = ("k_cache", "v_cache") if is_cache else ("k", "v")
     if autocast is not None:
         if not is_cache and block_table is None:
             k, v = checks.cast(k, autocast), checks.cast(v, autocast)
-        q = checks.cast(q, cache_compute_dtype(k, autocast))
+        q, qv = checks.cast(q, cache_compute_dtype(k, autocast)), checks.cast(qv, cache_compute_dtype(k, autocast))
 
-    layout = VARLEN if is_varlen else DENSE
-    kv_layout = layout if block_table is None else PAGED
+    layout = VARLEN if is_packed else DENSE
+    kv_layout = PAGED if block_table is not None else VARLEN if is_varlen else DENSE
     q_shape, k_shape = checks.axes("q", q, layout), checks.axes(k_name, k, kv_layout)
-    _check_shapes(q_shape, k_shape, checks.axes(v_name, v, kv_layout), k_name, v_name)
+    _check_shapes(q_shape, k_shape, checks.axes(v_name, v, kv_layout), k_name, v_name, request.scaled_rows)
     _check_dtypes(q, k, v, k_name, v_name)
     device, heads, keys = q.device, q_shape[-2], k_shape[1]
+    depth = q_shape[-1] if qv is None else _check_qv(qv, q, v)
+    if request.indices is not None:
+        _check_indices(request.indices, q)
 
+    batch = checks.sequence_count("cu_seqlens_q", request.cu_seqlens_q, device) if is_packed else q_shape[0]
     if is_varlen:
-        batch = checks.sequence_count("cu_seqlens_q", request.cu_seqlens_q, device)
         if request.cu_seqlens_k is not None or block_table is None or request.seqused_k is None:
             checks.shaped("cu_seqlens_k", request.cu_seqlens_k, checks.INDEX, device, (batch + 1,))
-    else:
-        batch = q_shape[0]
-        if block_table is None and request.cache_batch_idx is None and k_shape[0] != batch:
-            raise ValueError(f"{k_name} must have q's batch size, {batch}, got {k_shape[0]}")
+    elif block_table is None and request.cache_batch_idx is None and k_shape[0] != batch:
+        raise ValueError(f"{k_name} must have q's batch size, {batch}, got {k_shape[0]}")
     max_seqlen_q = checks.max_seqlen("max_seqlen_q", request.max_seqlen_q)
     max_seqlen_k = checks.max_seqlen("max_seqlen_k", request.max_seqlen_k)
     if block_table is not None:
@@ -170,7 +189,7 @@ def check(request: Request, autocast: torch.dtype | None = None) -> Attention:
                 f"alibi_slopes must have shape ({heads},) or ({batch}, {heads}), got {tuple(slopes.shape)}"
             )
     floats = checks.FLOAT_OR_DOUBLE if q.dtype == torch.float64 else checks.FLOAT
-    scores = (heads, q_shape[0], max_seqlen_k) if is_varlen else (batch, heads, q_shape[1], keys)
+    scores = (heads, q_shape[0], max_seqlen_k if is_varlen else keys) if is_packed else (batch, heads, q_shape[1], keys)
     bias = checks.per_score("bias", request.bias, floats, device, scores)
     attn_mask = checks.per_score("attn_mask", request.attn_mask, checks.MASK, device, scores)
     if request.sink is not None:
@@ -181,13 +200,15 @@ def check(request: Request, autocast: torch.dtype | None = None) -> Attention:
     v_descale = checks.descale("v_descale", request.v_descale, device, (batch, k_shape[-2]))
 
     number = checks.real if q.dtype == torch.float64 else checks.factor
-    scale = q_shape[-1] ** -0.5 if request.softmax_scale is None else number("softmax_scale", request.softmax_scale)
+    scale = depth**-0.5 if request.softmax_scale is None else number("softmax_scale", request.softmax_scale)
     softcap = checks.softcap(request.softcap, scale) if request.softcap else 0.0
     left, right = checks.window(request.window_size)
     diagonal = checks.diagonal(request.diagonal)
     num_splits = checks.integer("num_splits", request.num_splits)
     if not 0 <= num_splits <= MAX_SPLITS:
         raise ValueError(f"num_splits must be from 0 to {MAX_SPLITS}, got {num_splits}")
+    if not 0 <= (sm_margin := checks.integer("sm_margin", request.sm_margin)) < 2**31:
+        raise ValueError(f"sm_margin must be at least 0 and below 2**31, got {sm_margin}")
     if dropout_p := checks.real("dropout_p", request.dropout_p):
         _check_dropout(dropout_p, k, block_table, num_splits)
 
@@ -199,7 +220,8 @@ def check(request: Request, autocast: torch.dtype | None = None) -> Attention:
         leftpad_k=request.leftpad_k, cache_batch_idx=request.cache_batch_idx, block_table=block_table,
         appended=request.appended, alibi_slopes=slopes, bias=bias, attn_mask=attn_mask, sink=request.sink,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, mods=request.mods, captured=request.captured,
-        max_logits=bool(request.max_logits),
+        max_logits=bool(request.max_logits), sm_margin=sm_margin, scaled_rows=request.scaled_rows,
+        qv=qv, indices=request.indices,
     )  # fmt: skip
 
 
@@ -208,11 +230,11 @@ def cache_compute_dtype(cache: Any, autocast_dtype: torch.dtype) -> torch.dtype:
     return cache.dtype if isinstance(cache, Tensor) and cache.dtype in checks.FLOAT else autocast_dtype
 
 
-def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, k_name: str, v_name: str) -> None:
+def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, k_name: str, v_name: str, scaled_rows: bool) -> None:
     head_dim, heads, kv_heads = q[-1], q[-2], k[-2]
-    if not 0 < head_dim <= MAX_HEAD_DIM:
-        raise ValueError(f"q must have a head dim from 1 to {MAX_HEAD_DIM}, got {head_dim}")
-    if k[-1] != head_dim:
+    if not 0 < head_dim <= MAX_FORWARD_HEAD_DIM:
+        raise ValueError(f"q must have a head dim from 1 to {MAX_FORWARD_HEAD_DIM}, got {head_dim}")
+    if k[-1] != (SCALED_ROW_BYTES if scaled_rows else head_dim):
         raise ValueError(f"{k_name} must have q's head dim, {head_dim}, got {k[-1]}")
     if not 0 < v[-1] <= MAX_HEAD_DIM:
         raise ValueError(f"{v_name} must have a head dim from 1 to {MAX_HEAD_DIM}, got {v[-1]}")
@@ -226,6 +248,31 @@ def _check_dtypes(q: Tensor, k: Tensor, v: Tensor, k_name: str, v_name: str) -> 
     checks.tensor("q", q, (*(checks.HALF if q.is_cuda else checks.FLOAT_OR_DOUBLE), *checks.FP8), q.device)
     checks.tensor(k_name, k, (q.dtype,) if q.dtype in checks.FP8 else (q.dtype, *checks.FP8), q.device)
     checks.tensor(v_name, v, (k.dtype,), q.device)
+
+
+def _check_qv(qv: Tensor, q: Tensor, v: Tensor) -> int:
+    """Returns the columns that a score sums."""
+    head_dim, value_dim = q.shape[-1], v.shape[-1]
+    checks.shaped("qv", qv, (q.dtype,), q.device, (*q.shape[:-1], value_dim))
+    if padded_dim(head_dim, v.dtype.itemsize) + padded_dim(value_dim, v.dtype.itemsize) > MAX_FORWARD_HEAD_DIM:
+        limit = f"at most {MAX_FORWARD_HEAD_DIM}, each rounded up to a multiple of {padded_dim(1, v.dtype.itemsize)}"
+        raise ValueError(f"qv and q must have head dims that add up to {limit}, got {value_dim} and {head_dim}")
+    return head_dim + value_dim
+
+
+def _check_indices(indices: Tensor, q: Tensor) -> None:
+    checks.tensor("indices", indices, checks.INDEX, q.device)
+    if indices.shape[:-1] != q.shape[:-2]:
+        queries = ", ".join(str(size) for size in q.shape[:-2])
+        raise ValueError(f"indices must have shape ({queries}, topk), got {tuple(indices.shape)}")
+
+
+def check_backward(call: Attention) -> None:
+    """The shapes that only the forward pass takes."""
+    if call.qv is not None:
+        raise ValueError("attention has no backward pass with qv")
+    if (head_dim := call.q.shape[-1]) > MAX_HEAD_DIM:
+        raise ValueError(f"q must have a head dim of at most {MAX_HEAD_DIM} for a backward pass, got {head_dim}")
 
 
 def _check_paging(block_table: Tensor, device: torch.device, batch: int, k_shape: torch.Size, k_name: str) -> int:

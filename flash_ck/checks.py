@@ -102,6 +102,13 @@ def descale(name: str, value: Descale, device: torch.device, shape: tuple[int, i
     return value
 
 
+def one_descale(k_descale: Descale, v_descale: Descale) -> None:
+    """With `qv`, the values are a part of the keys, and a score has one factor."""
+    are_tensors = isinstance(k_descale, Tensor) or isinstance(v_descale, Tensor)
+    if not (k_descale is v_descale if are_tensors else k_descale == v_descale):
+        raise ValueError("with qv, k_descale and v_descale must be the same tensor or the same number")
+
+
 def sequence_count(name: str, cu_seqlens: Any, device: torch.device) -> int:
     tensor(name, cu_seqlens, INDEX, device)
     shape = cu_seqlens.shape

@@ -70,6 +70,7 @@ struct TileLists {
 };
 
 struct AttentionParams {
+  // With shared values, a key is a row of `v` and then one of `k`, which may have no columns.
   View q, k, v, out, lse;  // the forward pass may do without the last
   float* lse_remainder;  // optional, and laid out like `lse`: what that lost in rounding, as -1e9 + log(n) loses log(n)
   Sequences queries, keys;
@@ -113,6 +114,11 @@ struct AttentionParams {
   View dk_sum, dv_sum;   // where the blocks of BackwardFinish past `work_items` put the sums of the splits
   int query_splits = 1;  // the factor of the backward pass's `splits` that divides the queries
   float* max_logits;     // laid out like `lse`, for a kernel that finds them
+
+  // int32: the keys of each query, as positions among its sequence's live keys. Any other value is skipped. Its rows
+  // are contiguous, and are located as q's are, with no stride for the head.
+  View indices;
+  int topk;
 };
 
 // A descriptor for TMA, as the driver encodes it.
@@ -155,6 +161,11 @@ struct AppendParams {
   int batch, heads, kv_heads, queries, new_keys;
   int rotary_positions;
   int queries_advance;  // 0 or 1: whether query t is rotated at the first new key's position plus t
+
+  const int *query_offsets, *new_offsets;  // of a side that is packed; `queries` or `new_keys` then counts all of it
+  const int* rotary_starts;                // optional: the first new key's position, where that is not its slot
+  int* ends;                               // with `new_offsets`: receives where each sequence now ends
+  View slots;  // in place of `keys.used`: each new key's slot, counted through all the pages
 };
 
 }  // namespace flash_ck

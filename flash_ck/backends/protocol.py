@@ -38,9 +38,9 @@ class Append(NamedTuple):
 
     k_cache: Tensor
     v_cache: Tensor
-    k: Tensor  # (b, s_new, hk, d); divided by the descale when it is 16-bit and the cache is fp8
-    v: Tensor
-    cache_seqlens: Tensor
+    k: Tensor  # (b, s_new, hk, d), or packed; divided by the descale when it is 16-bit and the cache is fp8
+    v: Tensor | None  # None where v_cache is a view of k_cache
+    cache_seqlens: Tensor | None  # None with slot_mapping
     cache_batch_idx: Tensor | None = None
     block_table: Tensor | None = None
     k_descale: Tensor | None = None
@@ -50,6 +50,13 @@ class Append(NamedTuple):
     rotary_interleaved: bool = True
     q: Tensor | None = None  # what will attend: rotated with rotary_cos, and refused now if it would be then
     queries_advance: bool = False  # query t is rotated at cache_seqlens + t, and not at cache_seqlens
+    cu_seqlens_q: Tensor | None = None  # of a packed q
+    cu_seqlens_k_new: Tensor | None = None  # of a packed k and v
+    rotary_seqlens: Tensor | None = None  # takes the place of cache_seqlens in the rotation
+    # For each token of a packed k and v, its slot, counted through all the pages. One that is out of range is dropped.
+    # Nothing is rotated, and the descales are those of one sequence.
+    slot_mapping: Tensor | None = None
+    ends: Tensor | None = None  # with cu_seqlens_k_new: contiguous int32 (b,), which receives where each sequence ends
 
 
 class Backend(Protocol):

@@ -16,7 +16,7 @@ __all__ = ["register"]
 _BATCH, _HEADS = 0, 1
 # Each tensor's axes for the batch and the heads, counted from the end, as broadcasting does. The rest have neither.
 _AXES: dict[str, tuple[int | None, int | None]] = {
-    **dict.fromkeys(("q", "k", "v", "out"), (-4, -2)),
+    **dict.fromkeys(("q", "k", "v", "qv", "out"), (-4, -2)),
     **dict.fromkeys(("bias", "attn_mask", "random_bytes"), (-4, -3)),
     **dict.fromkeys(("alibi_slopes", "q_descale", "k_descale", "v_descale"), (-2, -1)),
     **dict.fromkeys(("seqused_q", "seqused_k"), (-1, None)),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flash_ck import _C, autograd, checks
-from flash_ck.call import Attention, Request, check, replaced
+from flash_ck.call import Attention, Request, check, check_backward, replaced
 from flash_ck.ops import bounds, library
 from flash_ck.ops.seed import draw_rng_state
 
@@ -33,6 +33,8 @@ def with_blocks(block_mask: Any, mask_mod: checks.Mod, q: Any, k: Any) -> checks
 
 def checked(request: Request, check: Check = check, casts: bool = True) -> tuple[Attention, bool]:
     """The call, and whether it is observed. If it is not, it is within the limits."""
+    if request.qv is not None:
+        checks.one_descale(request.k_descale, request.v_descale)  # no verdict's key tells two tensors from one
     if library.is_watched():
         return check(request, checks.autocast_dtype(request.q) if casts else None), True
     autocast = checks.autocast_dtype(request.q) if casts and torch._C._is_any_autocast_enabled() else None
@@ -51,6 +53,8 @@ def attend(
 ) -> Any:
     """What the dense and varlen functions return. `packed` is the qkv or kv that the request is cut from."""
     call, observed = checked(request)
+    if (observed or call.captured or call.qv is not None) and autograd.will_have_gradients(call):
+        check_backward(call)
     with_random_bytes = False
     if call.dropout_p:
         call, with_random_bytes = replaced(call, rng_state=draw_rng_state(call.q)), bool(return_attn_probs)

@@ -44,6 +44,8 @@ def flash_attn_func(
     num_splits: int = 0,
     block_mask: BlockMask | None = None,
     return_max_logits: bool = False,
+    sm_margin: int = 0,
+    qv: Tensor | None = None,
 ) -> Any:
     """Exact attention: softmax(softmax_scale * q k^T) v, in memory that is linear in the sequence.
 
@@ -75,6 +77,9 @@ def flash_attn_func(
         num_splits: How many ways the keys are split among workgroups; 0 chooses.
         block_mask: FlexAttention's `BlockMask`, made for these lengths.
         return_max_logits: Appends each query's largest visible score, shaped like the LSE. It has no gradient.
+        sm_margin: How many compute units to leave free, as for communication. It affects speed alone.
+        qv: Shaped like the output: a second query, whose product with v joins the score. The default scale is then
+            (head_dim + head_dim_v) ** -0.5. Forward only.
 
     Returns:
         (batch, seqlen_q, heads, head_dim_v), in q's dtype; in bf16 when q is fp8.
@@ -86,7 +91,7 @@ def flash_attn_func(
         "dense", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, diagonal, num_splits,
         seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, max_logits=return_max_logits,
+        mods=mods, captured=captured, max_logits=return_max_logits, sm_margin=sm_margin, qv=qv,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse)
 
@@ -116,6 +121,7 @@ def flash_attn_kvpacked_func(
     k_descale: Descale = None,
     v_descale: Descale = None,
     return_max_logits: bool = False,
+    sm_margin: int = 0,
 ) -> Any:
     """`flash_attn_func` with k and v stacked as (batch, seqlen_k, 2, kv_heads, head_dim)."""
     kv, k, v = unpack("kv", kv, 2, DENSE)
@@ -124,7 +130,7 @@ def flash_attn_kvpacked_func(
         "dense", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, max_logits=return_max_logits,
+        mods=mods, captured=captured, max_logits=return_max_logits, sm_margin=sm_margin,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse, kv)
 
@@ -153,6 +159,7 @@ def flash_attn_qkvpacked_func(
     k_descale: Descale = None,
     v_descale: Descale = None,
     return_max_logits: bool = False,
+    sm_margin: int = 0,
 ) -> Any:
     """`flash_attn_func` with q, k and v stacked as (batch, seqlen, 3, heads, head_dim)."""
     qkv, q, k, v = unpack("qkv", qkv, 3, DENSE)
@@ -161,7 +168,7 @@ def flash_attn_qkvpacked_func(
         "dense", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, max_logits=return_max_logits,
+        mods=mods, captured=captured, max_logits=return_max_logits, sm_margin=sm_margin,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse, qkv)
 
@@ -198,6 +205,8 @@ def flash_attn_varlen_func(
     v_descale: Descale = None,
     num_splits: int = 0,
     return_max_logits: bool = False,
+    sm_margin: int = 0,
+    qv: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` on sequences laid end to end.
 
@@ -216,9 +225,9 @@ def flash_attn_varlen_func(
         "varlen", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, max_logits=return_max_logits,
+        mods=mods, captured=captured, max_logits=return_max_logits, sm_margin=sm_margin,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
-        num_splits=num_splits, block_table=block_table,
+        num_splits=num_splits, block_table=block_table, qv=qv,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse)
 
@@ -252,6 +261,7 @@ def flash_attn_varlen_kvpacked_func(
     k_descale: Descale = None,
     v_descale: Descale = None,
     return_max_logits: bool = False,
+    sm_margin: int = 0,
 ) -> Any:
     """`flash_attn_varlen_func` with k and v stacked as (tokens_k, 2, kv_heads, head_dim)."""
     kv, k, v = unpack("kv", kv, 2, VARLEN)
@@ -260,7 +270,7 @@ def flash_attn_varlen_kvpacked_func(
         "varlen", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, max_logits=return_max_logits,
+        mods=mods, captured=captured, max_logits=return_max_logits, sm_margin=sm_margin,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse, kv)
@@ -292,6 +302,7 @@ def flash_attn_varlen_qkvpacked_func(
     k_descale: Descale = None,
     v_descale: Descale = None,
     return_max_logits: bool = False,
+    sm_margin: int = 0,
 ) -> Any:
     """`flash_attn_varlen_func` with q, k and v stacked as (tokens, 3, heads, head_dim)."""
     qkv, q, k, v = unpack("qkv", qkv, 3, VARLEN)
@@ -300,7 +311,7 @@ def flash_attn_varlen_qkvpacked_func(
         "varlen", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, max_logits=return_max_logits,
+        mods=mods, captured=captured, max_logits=return_max_logits, sm_margin=sm_margin,
         cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens, max_seqlen_q=max_seqlen, max_seqlen_k=max_seqlen,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse, qkv)
@@ -338,6 +349,13 @@ def flash_attn_with_kvcache(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    sm_margin: int = 0,
+    qv: Tensor | None = None,
+    indices: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | Tensor | None = None,
+    rotary_seqlens: Tensor | None = None,
 ) -> Any:
     """Appends k and v to the cache in place, if they are given, and attends to it. See also `flash_attn_func`.
 
@@ -345,6 +363,7 @@ def flash_attn_with_kvcache(
         q: (batch, seqlen_q, heads, head_dim).
         k_cache, v_cache: (entries, capacity, kv_heads, head_dim); with `block_table`, (pages, page_size, ...).
         k, v: (batch, seqlen_new, kv_heads, head_dim). On their way into an fp8 cache they are divided by the descales.
+            Where v_cache is a view of k_cache's leading columns, k alone is stored, and v may be None.
         rotary_cos, rotary_sin: (positions, rotary_dim / 2), in q's dtype. New key t is rotated at cache_seqlens + t. So
             is query t if the call is causal or windowed; otherwise every query is rotated at cache_seqlens.
         cache_seqlens: An int or (batch,): where each sequence ends before the append. None is the whole cache. It is
@@ -357,17 +376,26 @@ def flash_attn_with_kvcache(
         return_softmax_lse, return_lse: Either returns (out, lse).
         bias, attn_mask: Broadcast to (batch, heads, seqlen_q, capacity).
         score_mod, mask_mod: q_idx counts from this call's first query, and kv_idx from the first live key.
+        indices: (batch, seqlen_q, topk): the keys of each query, for all its heads, counted from the first live key.
+            Any other value, such as -1, is skipped.
+        cu_seqlens_q: (batch + 1,). Then q is (tokens, heads, head_dim), and the LSE, `bias`, `attn_mask`, `qv` and
+            `indices` are packed likewise. `max_seqlen_q` guides tuning.
+        cu_seqlens_k_new: (batch + 1,). Then k and v are (tokens_new, kv_heads, head_dim).
+        rotary_seqlens: (batch,): takes the place of cache_seqlens in the rotation.
     """
+    appended = 0 if k is None or cu_seqlens_k_new is not None else checks.axes("k", k, DENSE)[1]
     mods, captured = traced(score_mod, mask_mod, q)
     request = Request(
         "kvcache", q, k_cache, v_cache, softmax_scale, causal, window_size, softcap, alibi_slopes,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=cache_seqlens, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
         mods=mods, captured=captured, num_splits=num_splits, block_table=block_table, leftpad_k=cache_leftpad,
-        cache_batch_idx=cache_batch_idx, appended=0 if k is None else checks.axes("k", k, DENSE)[1],
+        cache_batch_idx=cache_batch_idx, appended=appended, sm_margin=sm_margin, qv=qv, indices=indices,
+        cu_seqlens_q=cu_seqlens_q, max_seqlen_q=0 if max_seqlen_q is None or cu_seqlens_q is None else max_seqlen_q,
     )  # fmt: skip
     with_lse = return_softmax_lse or return_lse
-    out, lse = inference.on_cache(request, (k, v, rotary_cos, rotary_sin), rotary_interleaved, with_lse)
+    new = (k, v, rotary_cos, rotary_sin, cu_seqlens_k_new, rotary_seqlens)
+    out, lse = inference.on_cache(request, new, rotary_interleaved, with_lse)
     return (out, lse) if with_lse else out
 
 
@@ -393,6 +421,8 @@ def unified_attention(
     sinks: Tensor | None = None,
     num_splits: int = 0,
     return_lse: bool = False,
+    sm_margin: int = 0,
+    qv: Tensor | None = None,
 ) -> Any:
     """Prefill, chunked prefill and decode in one call on a paged cache. See also `flash_attn_varlen_func`.
 
@@ -408,6 +438,6 @@ def unified_attention(
         "unified", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes,
         cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, seqused_k=seqused_k,
         block_table=block_table, sink=sinks, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        num_splits=num_splits,
+        num_splits=num_splits, sm_margin=sm_margin, qv=qv,
     )  # fmt: skip
     return inference.unified(request, out, return_lse)

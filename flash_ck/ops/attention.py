@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flash_ck import backends
 from flash_ck.backends.protocol import Append, Gradients
-from flash_ck.call import Attention
+from flash_ck.call import Attention, check_backward, replaced
 from flash_ck.checks import lse_dtype, lse_shape, output_dtype
 from flash_ck.mods import program
 from flash_ck.ops import bounds, overlap
@@ -100,21 +100,28 @@ def run_append_forward(
     cos: Tensor | None,
     sin: Tensor | None,
     interleaved: bool,
+    cu_seqlens_k_new: Tensor | None,
+    rotary_seqlens: Tensor | None,
     with_lse: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
-    """Appends to the caches `call.k` and `call.v`, then attends. As one op, it checks both before it writes."""
-    assert call.seqused_k is not None
-    bounds.check_values(call, rotary_positions=None if cos is None else cos.shape[0])
+    """Appends to the caches `call.k` and `call.v`, then attends. As one op, it checks both before it writes.
+
+    A `new_v` that has no columns stands for none.
+    """
+    shares_values = overlap.is_leading_columns(call.v, call.k)
+    if not (shares_values or new_v.shape[-1]):
+        raise ValueError("k and v must be given together, unless v_cache is a view of k_cache's leading columns")
     overlap.check_not_expanded("k_cache", call.k)
     overlap.check_not_expanded("v_cache", call.v)
     out, lse = _allocate_out(call.q, call.v), _allocate_lse(call.q) if with_lse else None
     backend = backends.select(call.q)
     rotated_q = None if cos is None else call.q.new_empty(*call.q.shape)
+    ends = None if cu_seqlens_k_new is None else call.q.new_empty(len(cu_seqlens_k_new) - 1, dtype=torch.int32)
     append = Append(
         k_cache=call.k,
         v_cache=call.v,
         k=new_k,
-        v=new_v,
+        v=None if shares_values else new_v,
         cache_seqlens=call.seqused_k,
         cache_batch_idx=call.cache_batch_idx,
         block_table=call.block_table,
@@ -125,15 +132,30 @@ def run_append_forward(
         rotary_interleaved=interleaved,
         q=call.q,
         queries_advance=bounds.queries_advance(call),
+        cu_seqlens_q=call.cu_seqlens_q,
+        cu_seqlens_k_new=cu_seqlens_k_new,
+        rotary_seqlens=rotary_seqlens,
+        ends=ends,
     )
+    bounds.check_values(call, append=append)
     backend.append(append, rotated_q)
+    if ends is not None:
+        call = replaced(call, seqused_k=ends)
     backend.forward(call if rotated_q is None else Attention(rotated_q, *call[1:]), out, lse, None)
     return out, lse
 
 
 append_forward = Op(
     "append_forward",
-    {"new_k": "Tensor", "new_v": "Tensor", "rotary_cos": "Tensor?", "rotary_sin": "Tensor?", "interleaved": "bool"},
+    {
+        "new_k": "Tensor",
+        "new_v": "Tensor",
+        "rotary_cos": "Tensor?",
+        "rotary_sin": "Tensor?",
+        "interleaved": "bool",
+        "cu_seqlens_k_new": "Tensor?",
+        "rotary_seqlens": "Tensor?",
+    },
     "(Tensor, Tensor)",
     run_append_forward,
     lambda call, *_: _allocate_forward(call)[:2],
@@ -144,6 +166,7 @@ append_forward = Op(
 def _allocate_backward(
     call: Attention, with_dbias: bool, into: Buffers | None = None, with_delta: bool = True
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Any]:
+    check_backward(call)
     dq, dk, dv = into or (_allocate_like(call.q), _allocate_like(call.k), _allocate_like(call.v))
     dbias = _allocate_like(call.bias) if with_dbias and call.bias is not None else None
     return dq, dk, dv, dbias, _allocate_lse(call.q) if with_delta else None

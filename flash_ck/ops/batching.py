@@ -20,10 +20,10 @@ Mapped = tuple[tuple[Tensor, ...], tuple[int | None, ...]]  # results, and the a
 FORWARD_RESULTS = ("out", "lse", "bias")
 _BACKWARD_RESULTS = ("q", "k", "v", "bias", "lse")
 
-_QUERIES, _KEYS, _ROWS, _SCORES = ("q", "out", "dout"), ("k", "v"), ("lse", "dlse"), ("bias", "attn_mask")
+_QUERIES, _KEYS, _ROWS, _SCORES = ("q", "qv", "out", "dout"), ("k", "v"), ("lse", "dlse"), ("bias", "attn_mask")
 _DESCALES = ("q_descale", "k_descale", "v_descale")
 _PER_SEQUENCE = ("seqused_q", "seqused_k", "leftpad_k", "cache_batch_idx")
-_INDICES = (*_PER_SEQUENCE, "block_table", "cu_seqlens_q", "cu_seqlens_k")
+_INDICES = (*_PER_SEQUENCE, "block_table", "cu_seqlens_q", "cu_seqlens_k", "indices")
 
 
 def _axes(*groups: tuple[Sequence[str], int, int]) -> dict[str, tuple[int, int]]:
@@ -81,7 +81,7 @@ class _Samples:
         out_axis, lse_axis, bias_axis = (-4, -3, -4) if is_dense else (-3, -1, -2)
         by_query = (_QUERIES, out_axis, q[1]), (_ROWS, lse_axis, q[1]), (_SCORES, bias_axis, q[1])
         by_sequence = (_PER_SEQUENCE, -1, batch), (("alibi_slopes", "block_table", *_DESCALES), -2, batch)
-        return _axes(*by_query, *by_sequence, (_KEYS, 1 - len(k), k[1]))
+        return _axes(*by_query, *by_sequence, (("indices",), out_axis + 1, q[1]), (_KEYS, 1 - len(k), k[1]))
 
     def is_shared(self, name: str, axis: int) -> bool:
         """Whether a tensor broadcasts over the samples as it is."""

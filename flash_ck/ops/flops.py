@@ -22,10 +22,14 @@ def _lengths(cu_seqlens: Tensor | None, used: Tensor | None, batch: int, longest
 
 
 def _scores(call: Attention) -> int:
+    if call.indices is not None:
+        return call.q.shape[-2] * call.indices.numel()
     if call.cu_seqlens_q is None:
         batch, longest_q, longest_k = *call.q.shape[:2], key_slots(call)
     else:
         batch, longest_q, longest_k = call.cu_seqlens_q.shape[0] - 1, call.max_seqlen_q, call.max_seqlen_k
+        if call.cu_seqlens_k is None:
+            longest_k = longest_k or key_slots(call)
     if not any(map(_has_values, (call.cu_seqlens_q, call.seqused_q, call.seqused_k))):
         return batch * call.q.shape[-2] * longest_q * longest_k  # any of which may be symbolic
     queries = _lengths(call.cu_seqlens_q, call.seqused_q, batch, longest_q)
@@ -37,7 +41,8 @@ def _register(op: Op, packet: Any, qk_products: int, value_products: int) -> Non
     @register_flop_formula(packet, get_raw=True)
     def count(*arguments: Any, **_: Any) -> int:
         call = op.unflatten(arguments)[0]
-        return 2 * _scores(call) * (qk_products * call.q.shape[-1] + value_products * call.v.shape[-1])
+        depth = call.q.shape[-1] + (0 if call.qv is None else call.qv.shape[-1])
+        return 2 * _scores(call) * (qk_products * depth + value_products * call.v.shape[-1])
 
 
 for _name in ("forward", "forward_into", "append_forward"):

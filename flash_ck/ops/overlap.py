@@ -21,6 +21,13 @@ def share(a: Tensor, b: Tensor) -> bool:
     return _meet((a.shape, a.stride(), a.itemsize), (b.shape, b.stride(), b.itemsize), b.data_ptr() - a.data_ptr())
 
 
+def is_leading_columns(part: Tensor, whole: Tensor) -> bool:
+    """The two have one shape, but for their last axes."""
+    if part.data_ptr() != whole.data_ptr() or part.shape[-1] > whole.shape[-1]:
+        return False
+    return all(size <= 1 or a == b for size, a, b in zip(part.shape, part.stride(), whole.stride(), strict=True))
+
+
 def check_not_expanded(name: str, written: Tensor) -> None:
     strides = written.stride()
     if 0 in strides and written.numel() and any(n > 1 and not by for n, by in zip(written.shape, strides, strict=True)):

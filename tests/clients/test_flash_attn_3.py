@@ -177,7 +177,7 @@ def test_caches(cpu, fa3, chunk, cache, ragged):
         tokens, *caches, attention_chunk=chunk, return_softmax_lse=True, **arguments, **options
     )
     assert not out.requires_grad
-    results = layouts._unpack(out, lse, q, seqlens_q) if ragged else (out, lse)
+    results = layouts.unpack(out, lse, q, seqlens_q) if ragged else (out, lse)
     options |= {"seqused_q": seqlens_q, "seqused_k": seqlens_k, **chunk_mask(chunk, seqlens_q, seqlens_k)}
     verify_result(cpu, *results, q, k, v, **options)
 

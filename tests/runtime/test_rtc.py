@@ -28,7 +28,7 @@ def test_a_dtype_may_be_its_name():
     [
         ({"op": "sideways"}, "op"),
         ({"dtype": torch.float32}, "dtype"),
-        ({"head_dim": 264}, "head_dim"),
+        ({"head_dim": 584}, "head_dim"),
         ({"value_dim": 20}, "value_dim"),
         ({"cache_dtype": torch.float16}, "cache_dtype"),
         ({"mask_dtype": torch.float16}, "mask_dtype"),

@@ -18,6 +18,18 @@ def cached(q, k, v, seqused_k=None, **options):
     return flash_ck.flash_attn_with_kvcache(q, k, v, cache_seqlens=seqused_k, return_softmax_lse=True, **options)
 
 
+def aliased(layout):
+    """The same kind of call, with v as a view of k's leading columns. The v that it is given must equal those."""
+    return lambda q, k, v, **options: layout(q, k, k[..., : v.shape[-1]], **options)
+
+
+def _alike(k, v, rearrange):
+    """Rearranges both, and keeps v a view of k if it is one."""
+    new_k = rearrange(k)
+    is_view = v._base is not None and v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
+    return new_k, new_k[..., : v.shape[-1]] if is_view and v.shape[-1] <= k.shape[-1] else rearrange(v)
+
+
 def cumulative(lengths):
     return F.pad(lengths.cumsum(0), (1, 0)).to(lengths.dtype)
 
@@ -40,7 +52,7 @@ def _assert_no_slack(x):
     assert not x[-SLACK:].any()
 
 
-def _unpack(out, lse, q, lengths):
+def unpack(out, lse, q, lengths):
     _assert_no_slack(out)
     assert (lse[:, -SLACK:] == -math.inf).all()
     live = (live_tokens(q, lengths),)
@@ -48,8 +60,11 @@ def _unpack(out, lse, q, lengths):
     return out, lse.new_full(q.shape[:3], -math.inf).index_put(live, lse.T[:-SLACK]).transpose(1, 2)
 
 
-def _pack_scores(options, lengths):
+def _pack_options(options, lengths):
     """A 4-d bias or mask either has a row for every query of every sequence, or one row for all."""
+    for name, slack in (("qv", math.nan), ("indices", 0)):
+        if options.get(name) is not None:
+            options[name] = pack(options[name], lengths, slack)
     for name in ("bias", "attn_mask"):
         if (x := options.get(name)) is not None:
             options[name] = x[0] if x.shape[2] == 1 else pack(x.transpose(1, 2), lengths, 0).transpose(0, 1)
@@ -58,9 +73,9 @@ def _pack_scores(options, lengths):
 
 def varlen(q, k, v, seqused_q, seqused_k, max_seqlens=None, **options):
     lengths = (cumulative(seqused_q), cumulative(seqused_k), *(max_seqlens or (q.shape[1], k.shape[1])))
-    tensors = (pack(q, seqused_q), pack(k, seqused_k), pack(v, seqused_k))
-    results = flash_ck.flash_attn_varlen_func(*tensors, *lengths, return_lse=True, **_pack_scores(options, seqused_q))
-    return _unpack(*results, q, seqused_q)
+    tensors = (pack(q, seqused_q), *_alike(k, v, lambda x: pack(x, seqused_k)))
+    results = flash_ck.flash_attn_varlen_func(*tensors, *lengths, return_lse=True, **_pack_options(options, seqused_q))
+    return unpack(*results, q, seqused_q)
 
 
 def paginate(k, v, lengths, page, unused=(-1, 2**30)):
@@ -68,16 +83,17 @@ def paginate(k, v, lengths, page, unused=(-1, 2**30)):
     batch, width = len(k), -(-k.shape[1] // page)
     table = torch.randperm(batch * width + 2, device=k.device)[: batch * width].view(batch, width)
     entry, token = live_tokens(k, lengths).nonzero(as_tuple=True)
-    pools = []
-    for x in (k, v):
+
+    def pool_of(x):
         pool = torch.full((batch * width + 2, page, *x.shape[2:]), math.nan, device=x.device)
         pool[table[entry, token // page], token % page] = x.float()[entry, token]
-        pools.append(pool.to(x.dtype))
+        return pool.to(x.dtype)
+
     if unused:
         table = F.pad(table, (0, len(unused)))
         columns = torch.arange(table.shape[1], device=k.device)
         table = table.where(columns * page < lengths[:, None], table.new_tensor(unused)[columns % len(unused)])
-    return *pools, table.to(lengths.dtype)
+    return *_alike(k, v, pool_of), table.to(lengths.dtype)
 
 
 def paged(q, k, v, seqused_k, page=16, unused=(-1, 2**30), **options):
@@ -85,11 +101,19 @@ def paged(q, k, v, seqused_k, page=16, unused=(-1, 2**30), **options):
     return cached(q, k, v, seqused_k, block_table=table, **options)
 
 
+def ragged(q, k, v, seqused_q, seqused_k, page=None, **options):
+    """The cache call, with packed queries."""
+    if page:
+        k, v, options["block_table"] = paginate(k, v, seqused_k, page, unused=())
+    options |= {"cu_seqlens_q": cumulative(seqused_q), "max_seqlen_q": q.shape[1]}
+    return unpack(*cached(pack(q, seqused_q), k, v, seqused_k, **_pack_options(options, seqused_q)), q, seqused_q)
+
+
 def paged_varlen(q, k, v, seqused_q, seqused_k, page=16, **options):
     lengths = (cumulative(seqused_q), cumulative(seqused_k), q.shape[1], k.shape[1])
     k, v, table = paginate(k, v, seqused_k, page)
-    options = {"block_table": table, "return_lse": True, **_pack_scores(options, seqused_q)}
-    return _unpack(*flash_ck.flash_attn_varlen_func(pack(q, seqused_q), k, v, *lengths, **options), q, seqused_q)
+    options = {"block_table": table, "return_lse": True, **_pack_options(options, seqused_q)}
+    return unpack(*flash_ck.flash_attn_varlen_func(pack(q, seqused_q), k, v, *lengths, **options), q, seqused_q)
 
 
 def unified(q, k, v, seqused_q, seqused_k, page=16, causal=False, window_size=(-1, -1), **options):
@@ -97,13 +121,14 @@ def unified(q, k, v, seqused_q, seqused_k, page=16, causal=False, window_size=(-
     _, lse = paged_varlen(q, k, v, seqused_q, seqused_k, page, causal=causal, window_size=window_size, **options)
     max_seqlen_k, head_dim = k.shape[1], k.shape[-1]
     k, v, table = paginate(k, v, seqused_k, page)
-    buffer = torch.cat([k.float(), v.float()], -1).transpose(1, 2).contiguous().to(k.dtype).transpose(1, 2)
-    k, v = buffer[..., :head_dim], buffer[..., head_dim:]
+    if v.data_ptr() != k.data_ptr():
+        buffer = torch.cat([k.float(), v.float()], -1).transpose(1, 2).contiguous().to(k.dtype).transpose(1, 2)
+        k, v = buffer[..., :head_dim], buffer[..., head_dim:]
 
     tokens = pack(q, seqused_q)
     out = q.new_empty(*tokens.shape[:2], v.shape[-1], dtype=torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype)
     lengths = (cumulative(seqused_q), q.shape[1], seqused_k, max_seqlen_k)
     scale, sinks = options.pop("softmax_scale", None), options.pop("learnable_sink", None)
     arguments = (tokens, k, v, out, *lengths, scale, causal, window_size, table)
-    assert flash_ck.unified_attention(*arguments, sinks=sinks, **options) is out
-    return _unpack(out, torch.full(out.shape[:2], -math.inf, device=q.device).T, q, seqused_q)[0], lse
+    assert flash_ck.unified_attention(*arguments, sinks=sinks, **_pack_options(options, seqused_q)) is out
+    return unpack(out, torch.full(out.shape[:2], -math.inf, device=q.device).T, q, seqused_q)[0], lse

@@ -47,14 +47,19 @@ def band(q, k, causal=False, window_size=(-1, -1), diagonal="bottom_right", sequ
     return Band((i < queries)[..., 0], ahead, visible)
 
 
+def times_listed(indices, keys):
+    """(b, sq, sk): how often each query lists each key."""
+    return (indices[..., None] == torch.arange(keys, device=indices.device)).sum(-2)
+
+
 def attention(
     q, k, v, dtype, *, softmax_scale=None, softcap=0.0, alibi_slopes=None, bias=None, attn_mask=None,
     learnable_sink=None, dropout_p=0.0, random_bytes=None, q_descale=None, k_descale=None, v_descale=None,
     causal=False, window_size=(-1, -1), diagonal="bottom_right", seqused_q=None, seqused_k=None,
-    score_mod=None, mask_mod=None,
+    score_mod=None, mask_mod=None, qv=None, indices=None,
 ):  # fmt: skip
     """Every step is done in `dtype`: float64 for the truth, the inputs' own for the error of plain PyTorch."""
-    batch, queries, heads, head_dim = q.shape
+    batch, queries, heads, _ = q.shape
     kv_heads = k.shape[2]
     live_queries, ahead, visible = band(q, k, causal, window_size, diagonal, seqused_q, seqused_k)
 
@@ -65,9 +70,14 @@ def attention(
         descale = torch.as_tensor(descale, device=x.device).expand(batch, kv_heads)
         return (x * descale.repeat_interleave(heads // kv_heads, 1)[..., None, None]).to(dtype)
 
+    if indices is not None:
+        times = times_listed(indices, k.shape[1])
+        visible = visible & (times > 0)
     seen = visible.any(1)
     q, k, v = operand(q, live_queries, q_descale), operand(k, seen, k_descale), operand(v, seen, v_descale)
-    scale = head_dim**-0.5 if softmax_scale is None else softmax_scale
+    if qv is not None:
+        q, k = torch.cat([q, operand(qv, live_queries, q_descale)], -1), torch.cat([k, v], -1)
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     scores = q @ k.mT * scale
     if softcap > 0:
         scores = softcap * torch.tanh(scores / softcap)
@@ -75,11 +85,13 @@ def attention(
         scores = scores - (alibi_slopes.double()[..., None, None] * ahead.abs()[:, None]).to(dtype)
     if bias is not None:
         scores = scores + bias.to(dtype)
-    indices = torch.meshgrid([torch.arange(n, device=q.device).int() for n in scores.shape], indexing="ij")
+    places = torch.meshgrid([torch.arange(n, device=q.device).int() for n in scores.shape], indexing="ij")
     if score_mod is not None:
-        scores = score_mod(scores.clone(), *(index.clone() for index in indices)).to(dtype)
+        scores = score_mod(scores.clone(), *(index.clone() for index in places)).to(dtype)
     if mask_mod is not None:
-        scores = scores.where(mask_mod(*indices), -math.inf)
+        scores = scores.where(mask_mod(*places), -math.inf)
+    if indices is not None:
+        scores = scores + times[:, None].double().log().to(dtype)
     scores = scores.where(visible[:, None], -math.inf)
     if attn_mask is not None:
         scores = scores.where(attn_mask != 0, -math.inf)

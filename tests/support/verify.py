@@ -7,7 +7,7 @@ import torch
 from tests.support import layouts, reference, tolerance
 
 TRAINABLE = ("q", "k", "v", "bias", "learnable_sink")
-NOT_MATHEMATICAL = ("deterministic", "num_splits")
+NOT_MATHEMATICAL = ("deterministic", "num_splits", "sm_margin")
 
 
 def with_nan(x, live):
@@ -24,7 +24,12 @@ def verify(backend, q, k, v, attend=layouts.dense, *, train=TRAINABLE, dout=None
     """
     live_queries, _, visible = reference.band(q, k, **options)
     seen = visible.any(1)
+    if options.get("indices") is not None:  # a live key that is listed may be read, even outside the band
+        live = reference.band(q, k, seqused_q=options.get("seqused_q"), seqused_k=options.get("seqused_k")).visible
+        seen = (live & (reference.times_listed(options["indices"], k.shape[1]) > 0)).any(1)
     inputs = {"q": with_nan(q, live_queries), "k": with_nan(k, seen), "v": with_nan(v, seen), **options}
+    if options.get("qv") is not None:
+        inputs["qv"] = with_nan(options["qv"], live_queries)
     train = [name for name in train if inputs.get(name) is not None]
     dtype = torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
     wide = torch.promote_types(dtype, torch.float32)

@@ -11,16 +11,19 @@ namespace flash_ck::binding {
 inline int saturate(i64 x) { return std::min<i64>(x, kUnlimited); }
 
 // The fields that a plan depends on. The others are in `params` already.
+//
+// With shared values, a key is a row of `v` and then one of `k`, which may have no columns; `q` is as wide as both.
+// A scaled row's `k` is all that follows its values: their scales, and then the rotary columns.
 struct Attention {
   const Tensor &q, &k, &v;
   const Tensor &cu_seqlens_q, &cu_seqlens_k, &seqused_q, &seqused_k, &leftpad_k, &cache_batch_idx, &block_table;
-  const Tensor &rng_state, &bias, &attn_mask;
+  const Tensor &rng_state, &bias, &attn_mask, &indices;
   i64 max_seqlen_q, max_seqlen_k, num_splits;
   double dropout_p;
   AttentionParams& params;
 
   Sizes sizes() const {
-    const i64 keys = k.empty() ? 0 : k.size(-3) * block_table.size(-1);
+    const i64 keys = v.empty() ? 0 : k.size(-3) * block_table.size(-1);
     return {cu_seqlens_q ? cu_seqlens_q.size(-1) - 1 : q.size(-4),
             q.size(-2),
             k.size(-2),
@@ -61,11 +64,10 @@ struct Attention {
 
   // Whether every kernel can read it as it is, and it has a query to serve.
   bool conforms() const {
-    const auto indices = {&cu_seqlens_q, &cu_seqlens_k,    &seqused_q,  &seqused_k,
-                          &leftpad_k,    &cache_batch_idx, &block_table};
     return q.itemsize <= 2 && !q.empty() && sizes().batch > 0 && load_bytes(q) == kCellBytes &&
            load_bytes(k) == kCellBytes && load_bytes(v) == kCellBytes && rng_state.has_contiguous_rows() &&
-           std::ranges::all_of(indices, [](const Tensor* index) { return is_index(*index); });
+           are_indices(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, leftpad_k, cache_batch_idx, block_table,
+                       indices);
   }
 };
 
@@ -76,8 +78,12 @@ struct Gradients {
 
 struct Append {
   const Tensor &k_cache, &v_cache, &k, &v, &cache_seqlens, &cache_batch_idx, &block_table, &k_descale, &v_descale;
-  const Tensor &rotary_cos, &rotary_sin, &q;
+  const Tensor &rotary_cos, &rotary_sin, &q, &cu_seqlens_q, &cu_seqlens_k_new, &rotary_seqlens, &slot_mapping, &ends;
   bool queries_advance;
+
+  bool conforms() const {
+    return are_indices(cache_seqlens, cache_batch_idx, block_table, cu_seqlens_q, cu_seqlens_k_new, rotary_seqlens);
+  }
 };
 
 }  // namespace flash_ck::binding

@@ -25,6 +25,9 @@ void fill_shared(const Attention& call) {
   params.keys = {call.cu_seqlens_k.pointer<int>(), call.seqused_k.pointer<int>(), int(sizes.keys),
                  params.keys.appended};
 
+  params.indices = {call.indices.pointer<void>(), call.indices.stride(-3), 0, call.indices.stride(-2), 1};
+  params.topk = call.indices ? call.indices.size(-1) : 0;
+
   params.mask = call.attn_mask.by_score();
   for (const Tensor* pairwise : {&call.bias, &call.attn_mask}) {
     if (pairwise->size(-1) != 1) params.bias_keys = std::min(params.bias_keys, saturate(pairwise->size(-1)));

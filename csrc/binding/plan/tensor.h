@@ -36,6 +36,11 @@ struct Tensor {
   PerScore by_score() const { return {{pointer<void>(), stride(-4), stride(-3), stride(-2), stride(-1)}}; }
   PerHead by_head() const { return {{pointer<void>(), stride(-2), stride(-1)}}; }
 
+  void drop_leading_columns(i64 columns) {
+    data = static_cast<char*>(data) + columns * stride(-1) * itemsize;
+    sizes[rank - 1] -= columns;
+  }
+
   bool has_contiguous_rows() const { return size(-1) <= 1 || stride(-1) == 1; }
 
   // The largest power of two, up to `most`, that every row's address and length in bytes are multiples of.
@@ -72,6 +77,18 @@ inline bool has_aligned_runs(const Tensor& pairwise) {
          pairwise.row_alignment(kCellBytes) >= std::min(kCellBytes, run_bytes);
 }
 
-inline bool is_index(const Tensor& index) { return !index || (index.itemsize == 4 && index.has_contiguous_rows()); }
+// Whether each is absent, or has contiguous rows of int32.
+inline bool are_indices(const auto&... tensors) {
+  return ((!tensors || (tensors.itemsize == 4 && tensors.has_contiguous_rows())) && ...);
+}
+
+// Whether values are a view of the keys' leading columns, and both have rows of whole cells.
+inline bool are_leading_columns(const Tensor& values, const Tensor& keys) {
+  for (int axis = -keys.rank; axis < -1; ++axis) {
+    if (values.stride(axis) != keys.stride(axis)) return false;
+  }
+  return values.data == keys.data && values.size(-1) <= keys.size(-1) && load_bytes(values) == kCellBytes &&
+         load_bytes(keys) == kCellBytes;
+}
 
 }  // namespace flash_ck::binding

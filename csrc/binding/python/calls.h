@@ -26,6 +26,7 @@ inline Attention attention_of(const Record<Attention>& record, AttentionParams& 
           TENSOR(rng_state),
           TENSOR(bias),
           TENSOR(attn_mask),
+          TENSOR(indices),
           NUMBER(max_seqlen_q, i64),
           NUMBER(max_seqlen_k, i64),
           NUMBER(num_splits, i64),
@@ -51,6 +52,11 @@ inline Append append_of(const Record<Append>& record) {
           TENSOR(rotary_cos),
           TENSOR(rotary_sin),
           TENSOR(q),
+          TENSOR(cu_seqlens_q),
+          TENSOR(cu_seqlens_k_new),
+          TENSOR(rotary_seqlens),
+          TENSOR(slot_mapping),
+          TENSOR(ends),
           NUMBER(queries_advance, bool)};
 }
 

@@ -18,22 +18,26 @@ std::vector<Entry> entries_of(const py::object& loaded) {
   return entries;
 }
 
+constexpr int kNarrowHeadDim = 256;  // up to it, values that are a view of the keys are read like any others
+
 // What a call's tensors lie like, as far as kernels are compiled for it. These are fields of a Problem.
 struct Layouts {
-  bool aligned_bias, aligned_mask, column_major_values;
+  bool aligned_bias, aligned_mask, column_major_values, shared_values;
   char key_load_bytes, value_load_bytes;
 
-  explicit Layouts(const Attention& call)
+  Layouts() = default;
+  Layouts(const Attention& call, bool shared_values)
       : aligned_bias(has_aligned_runs(call.bias)),
         aligned_mask(has_aligned_runs(call.attn_mask)),
         column_major_values(is_column_major(call.v) && !call.block_table),
+        shared_values(shared_values),
         key_load_bytes(load_bytes(call.k)),
         value_load_bytes(column_major_values ? kCellBytes : load_bytes(call.v)) {}
 
   py::dict fields() const {
     return py::dict("aligned_bias"_a = aligned_bias, "aligned_mask"_a = aligned_mask,
-                    "column_major_values"_a = column_major_values, "key_load_bytes"_a = int(key_load_bytes),
-                    "value_load_bytes"_a = int(value_load_bytes));
+                    "column_major_values"_a = column_major_values, "shared_values"_a = shared_values,
+                    "key_load_bytes"_a = int(key_load_bytes), "value_load_bytes"_a = int(value_load_bytes));
   }
 };
 
@@ -43,15 +47,24 @@ struct Layouts {
 class Launcher::Call : public Supplier {
  public:
   Call(Launcher& launcher, py::handle call)
-      : record(call), attention(attention_of(record, params_)), launcher_(launcher) {}
+      : record(call), attention(attention_of(record, params_)), gpu(launcher.gpu_), launcher_(launcher) {
+    gpu.units -= std::clamp<i64>(record.number<"sm_margin", i64>(), 0, gpu.units - 1);
+  }
+
+  // A call that has `qv` is taken only once q begins with it.
+  bool conforms() const { return attention.conforms() && !record.tensor<"qv">(); }
 
   // Comes before planning.
-  void begin() {
+  void begin(bool forward) {
+    const Attention& call = attention;
+    const bool has_qv = bool(record.tensor<"qv">());
+    const bool aliased = forward && !has_qv && call.k.size(-1) > kNarrowHeadDim && are_leading_columns(call.v, call.k);
     launcher_.relocate(record);
+    layouts_ = Layouts(call, has_qv || aliased);
+    if (aliased) record.tensor<"k">().drop_leading_columns(call.v.size(-1));
     fill_features(record, params_, [&](py::handle object) { return launcher_.read(object); });
     record.add_features(signature);
-    const Attention& call = attention;
-    signature.add(Layouts(call), short(call.q.size(-1)), short(call.v.size(-1)), call.q.size(-2) / call.k.size(-2),
+    signature.add(layouts_, short(call.q.size(-1)), short(call.v.size(-1)), call.q.size(-2) / call.k.size(-2),
                   call.block_table ? call.k.size(-3) : 0, params_.window_right >= 0, call.is_batch_invariant());
     for (const char* variable : {"FLASH_CK_PIPELINE", "FLASH_CK_TUNING_FILE"}) {
       const char* value = std::getenv(variable);
@@ -93,6 +106,7 @@ class Launcher::Call : public Supplier {
  public:
   Record<Attention> record;
   const Attention attention;
+  Gpu gpu;  // without the units that the call leaves free
   Key signature;
   std::function<void(py::dict&)> own_fields;  // of the Problem, for what the caller added to the signature
 
@@ -109,9 +123,9 @@ class Launcher::Call : public Supplier {
       if (held.op == op && held.queries == queries) return *held.choice;
     }
     const i64 seqlen_q = query_class(queries), seqlen_k = fine_key_class(attention.longest_k());
-    const bool many = attention.has_many_sequences(launcher_.gpu_.units);
+    const bool many = attention.has_many_sequences(gpu.units);
     auto make = [&] {
-      py::dict fields = Layouts(attention).fields();
+      py::dict fields = layouts_.fields();
       fields["seqlen_q"] = seqlen_q;
       fields["seqlen_k"] = seqlen_k;
       fields["op"] = op == Op::kForward ? "fwd" : op == Op::kSplitForward ? "splitkv" : "bwd";
@@ -126,6 +140,7 @@ class Launcher::Call : public Supplier {
   }
 
   Launcher& launcher_;
+  Layouts layouts_;
   std::vector<Held> held_;
   std::vector<py::object> workspaces_;
 };
@@ -141,9 +156,9 @@ Launcher::Launcher(const Gpu& gpu, py::object catalogue, py::object stream, py::
 bool Launcher::forward(py::handle attention, py::handle out, py::handle lse, py::handle random_bytes, bool as_it_is) {
   Call call(*this, attention);
   const Tensor written[] = {read(out), read(lse), read(random_bytes)};
-  if (!as_it_is && !(call.attention.conforms() && load_bytes(written[0]) == kCellBytes)) return false;
-  call.begin();
-  Plan plan(gpu_);
+  if (!as_it_is && !(call.conforms() && load_bytes(written[0]) == kCellBytes)) return false;
+  call.begin(/*forward=*/true);
+  Plan plan(call.gpu);
   plan_forward(plan, call, call.attention, {written[0], written[1], written[2]});
   run(plan);
   return true;
@@ -155,12 +170,12 @@ bool Launcher::backward(py::handle attention, py::handle given, bool as_it_is, b
   const Gradients gradients = gradients_of(record);
   if (!as_it_is) {
     const auto rows = {&gradients.out, &gradients.dout, &gradients.dq, &gradients.dk, &gradients.dv};
-    if (!call.attention.conforms() || gradients.dbias ||
+    if (!call.conforms() || gradients.dbias ||
         !std::ranges::all_of(rows, [](const Tensor* tensor) { return load_bytes(*tensor) == kCellBytes; }))
       return false;
   }
   relocate(record);
-  call.begin();
+  call.begin(/*forward=*/false);
   int slot = 0;
   for (const py::handle gradient : record.get<"dcaptured">())
     call.attention.params.captured[slot++ % Captured::kMaxTensors].gradient = read(gradient).pointer<float>();
@@ -169,7 +184,7 @@ bool Launcher::backward(py::handle attention, py::handle given, bool as_it_is, b
     fields["deterministic"] = gradients.deterministic;
     if (gradients.dbias) fields["bias_gradient"] = sums_dbias ? "summed" : "stored";
   };
-  Plan plan(gpu_);
+  Plan plan(call.gpu);
   plan_backward(plan, call, call.attention, gradients);
   run(plan);
   return true;
@@ -178,7 +193,7 @@ bool Launcher::backward(py::handle attention, py::handle given, bool as_it_is, b
 bool Launcher::append(py::handle given, py::handle rotated_q) {
   Record<Append> record(given);
   const Append call = append_of(record);
-  if (!is_index(call.cache_seqlens) || !is_index(call.cache_batch_idx) || !is_index(call.block_table)) return false;
+  if (!call.conforms()) return false;
   relocate(record);
   Key key;
   key.add('a', call.k.size(-1), call.v.size(-1), call.rotary_cos.size(-1), record.number<"rotary_interleaved", bool>());

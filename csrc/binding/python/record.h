@@ -91,6 +91,10 @@ class Record {
   const Tensor& tensor() const {
     return tensors_[place<kName>()];
   }
+  template <Name kName>
+  Tensor& tensor() {
+    return tensors_[place<kName>()];
+  }
 
   // What any kernel may be compiled for: each tensor's dtype, whether each float is 0, the bools and the texts. An int
   // is a run-time value.

@@ -114,7 +114,7 @@ std::optional<Key> Verdicts::key_of(py::handle request, py::handle context) cons
   const bool within_limits = signature.add_size(batch) && signature.add_size(k.size(-3) * block_table.size(-1)) &&
                              batch * q.size(-2) <= kMaxSequenceHeads;
   if (!within_limits) return {};
-  signature.key.add(q.size(-2), q.size(-1), k.size(-2), v.size(-1));
+  signature.key.add(q.size(-2), q.size(-1), k.size(-2), k.size(-1), v.size(-1));
   return std::move(signature.key);
 } catch (const std::exception&) {
   return {};  // a tensor that cannot be read, such as a meta or a sparse one

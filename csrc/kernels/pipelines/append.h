@@ -16,13 +16,29 @@ struct Append {
   using Angle = typename Config::Angle;
   static constexpr int kThreads = kHelperThreads, kOccupancy = 1;
   static constexpr int kRotated = Config::kRotaryDim;
+  static constexpr bool kBySlots = kPresent<typename Config::Slot>;
 
+  // A row of q, k or v: where it lies there, and that it is token `step` of a `sequence`, or of none if that is -1.
   struct Row {
-    int batch, head, token;
+    int entry, head, token;
+    int sequence;
+    i64 step;
   };
 
-  static DEVICE Row find_row(u32 index, u32 heads, u32 tokens) {
-    return {int(index / heads / tokens), int(index % heads), int(index / heads % tokens)};
+  static DEVICE Row find_row(u32 index, u32 heads, u32 tokens, const int* offsets, int batch) {
+    const int entry = index / heads / tokens, head = index % heads, token = index / heads % tokens;
+    if (!offsets) return {entry, head, token, entry, token};
+    int first = 0;
+    for (int end = batch; end - first > 1;) {
+      const int middle = first + (end - first) / 2;
+      (offsets[middle] <= token ? first : end) = middle;
+    }
+    const bool live = batch > 0 && offsets[first] <= token && token < offsets[first + 1];
+    return {entry, head, token, live ? first : -1, i64(token) - offsets[first]};
+  }
+
+  static DEVICE i64 rotary_start(const Params& params, int sequence) {
+    return (params.rotary_starts ? params.rotary_starts : params.keys.used)[sequence];
   }
 
   static DEVICE float rotate(const Params& params, const T* row, i64 stride, int column, i64 position) {
@@ -41,7 +57,7 @@ struct Append {
   template <int kColumns, bool kRotates, class To>
   static DEVICE void copy(const Params& params, const View& from, Row row, To* to, i64 to_stride, i64 position,
                           float descale) {
-    const T* source = locate<const T>(from, row.batch, row.head, row.token);
+    const T* source = locate<const T>(from, row.entry, row.head, row.token);
     To held[ceil_div(kColumns, kWaveSize)];
     UNROLL
     for (int i = 0; i * kWaveSize < kColumns; ++i) {
@@ -63,34 +79,59 @@ struct Append {
     }
   }
 
+  // Its page is -1 if it has none.
+  static DEVICE PageSlot find_slot(const Params& params, Row row) {
+    if constexpr (kBySlots) {
+      const i64 slot = *locate<const typename Config::Slot>(params.slots, 0, 0, row.token);
+      if (slot < 0 || slot >= i64(params.cache.entry_count) * params.cache.page_size) return {-1};
+      return {int(slot / params.cache.page_size), u32(slot % params.cache.page_size)};
+    } else {
+      if (row.sequence < 0) return {-1};
+      const i64 position = params.keys.used[row.sequence] + row.step;
+      if (position < 0 || position >= params.keys.tokens) return {-1};
+      if (params.cache.block_table.data) return find_page(params.cache, row.sequence, position);
+      return {params.cache.entries ? params.cache.entries[row.sequence] : row.sequence, u32(position)};
+    }
+  }
+
   // A token that has no slot, or whose entry or page does not exist, is dropped.
   template <int kColumns, bool kRotates>
-  static DEVICE void append(const Params& params, const View& from, const View& cache, const View& descale, Row row) {
-    const i64 position = i64(params.keys.used[row.batch]) + row.token;
-    if (position < 0 || position >= params.keys.tokens) return;
-    PageSlot where{params.cache.entries ? params.cache.entries[row.batch] : row.batch, u32(position)};
-    if (params.cache.block_table.data) where = find_page(params.cache, row.batch, position);
+  static DEVICE void append(const Params& params, const View& from, const View& cache, const View& descale, u32 index) {
+    const Row row = find_row(index, params.kv_heads, params.new_keys, params.new_offsets, params.batch);
+    const PageSlot where = find_slot(params, row);
     if (u32(where.page) >= u32(params.cache.entry_count)) return;
     const bool quantises = !kSame<Stored, T> && descale.data;
     copy<kColumns, kRotates>(params, from, row, locate<Stored>(cache, where.page, row.head, where.slot), cache.column,
-                             position, quantises ? *locate<const float>(descale, row.batch, row.head) : 1);
+                             kRotates ? rotary_start(params, row.sequence) + row.step : 0,
+                             quantises ? *locate<const float>(descale, row.sequence, row.head) : 1);
+  }
+
+  static DEVICE void rotate_query(const Params& params, u32 index) {
+    if (index >= u32((params.query_offsets ? 1 : params.batch) * params.queries * params.heads)) return;
+    const Row row = find_row(index, params.heads, params.queries, params.query_offsets, params.batch);
+    const i64 position = row.sequence < 0 ? 0 : rotary_start(params, row.sequence) + params.queries_advance * row.step;
+    copy<Config::kHeadDim, true>(params, params.q, row, locate<T>(params.rotated_q, row.entry, row.head, row.token),
+                                 params.rotated_q.column, position, 1);
+  }
+
+  static DEVICE void write_end(const Params& params, i64 sequence) {
+    if (sequence >= params.batch) return;
+    const i64 added = i64(params.new_offsets[sequence + 1]) - params.new_offsets[sequence];
+    params.ends[sequence] = clamp<i64>(params.keys.used[sequence] + added, 0, params.keys.tokens);
   }
 
   static DEVICE void run(const Params& params, Shared&) {
+    if (params.ends) write_end(params, i64(block_index()) * kThreads + thread_index());
     const u32 index = block_index() * (kThreads / kWaveSize) + wave_index();
-    const u32 new_rows = params.batch * params.new_keys * params.kv_heads;
-    if (index < new_rows) {
-      append<Config::kHeadDim, (kRotated > 0)>(params, params.k, params.k_cache, params.k_descale,
-                                               find_row(index, params.kv_heads, params.new_keys));
-    } else if (index < 2 * new_rows) {
-      append<Config::kValueDim, false>(params, params.v, params.v_cache, params.v_descale,
-                                       find_row(index - new_rows, params.kv_heads, params.new_keys));
+    const u32 key_rows = (params.new_offsets ? 1 : params.batch) * params.new_keys * params.kv_heads;
+    const u32 new_rows = Config::kValueDim > 0 ? 2 * key_rows : key_rows;
+    if (index < key_rows) {
+      append<Config::kHeadDim, (kRotated > 0)>(params, params.k, params.k_cache, params.k_descale, index);
+    } else if (index < new_rows) {
+      if constexpr (Config::kValueDim > 0)
+        append<Config::kValueDim, false>(params, params.v, params.v_cache, params.v_descale, index - key_rows);
     } else if constexpr (kRotated > 0) {
-      if (index - 2 * new_rows >= u32(params.batch * params.queries * params.heads)) return;
-      const Row row = find_row(index - 2 * new_rows, params.heads, params.queries);
-      copy<Config::kHeadDim, true>(params, params.q, row, locate<T>(params.rotated_q, row.batch, row.head, row.token),
-                                   params.rotated_q.column,
-                                   i64(params.keys.used[row.batch]) + params.queries_advance * row.token, 1);
+      rotate_query(params, index - new_rows);
     }
   }
 };

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from flash_ck.backends.blockwise import dropout
-from flash_ck.backends.blockwise.sequence import KEY_TILE, QUERY_TILE, Span, positions, spans, tiles
+from flash_ck.backends.blockwise.sequence import KEY_TILE, Keys, Span, positions, spans, tiles
 from flash_ck.backends.protocol import Gradients, split_lse
 from flash_ck.call import Attention
+from flash_ck.limits import SCALED_GROUP, SCALED_VALUE_DIM
 from flash_ck.mods import interpreter, program
 from flash_ck.mods.expression import Node
 
@@ -39,21 +40,21 @@ def _unfold(span: Span, tile: Tensor) -> Tensor:
     return tile.unflatten(2, (group, -1)).flatten(1, 2)
 
 
-def _evaluate(span: Span, results: Sequence[Node], scores: Tensor, queries: slice, keys: slice) -> list[Tensor]:
+def _evaluate(span: Span, results: Sequence[Node], scores: Tensor, queries: slice, keys: Keys) -> list[Tensor]:
     """Parts of the user's functions, on a tile."""
     tile = {"batch": span.batch, "head": slice(0, scores.shape[1]), "query": queries, "key": keys}
     arguments = {name: positions(part).view(-1, *[1] * (3 - axis)) for axis, (name, part) in enumerate(tile.items())}
     return interpreter.evaluate(results, arguments | {"score": scores}, span.call.captured)
 
 
-def _modified(span: Span, scores: Tensor, queries: slice, keys: slice) -> Tensor:
+def _modified(span: Span, scores: Tensor, queries: slice, keys: Keys) -> Tensor:
     mods = program.parse(span.call.mods)
     values = _evaluate(span, [x for x in (mods.score, mods.visible) if x is not None], scores, queries, keys)
     modified = scores if mods.score is None else values[0].expand_as(scores).clone()
     return modified if mods.visible is None else modified.masked_fill(~values[-1], -math.inf)
 
 
-def _through_mod(span: Span, scores: Tensor, queries: slice, keys: slice, dmodified: Tensor, sums: Gradients) -> Tensor:
+def _through_mod(span: Span, scores: Tensor, queries: slice, keys: Keys, dmodified: Tensor, sums: Gradients) -> Tensor:
     """Gives the gradient of the scores that `score_mod` was given, and adds to those of the tensors that it reads."""
     mods = program.parse(span.call.mods)
     if mods.slope is None:
@@ -71,7 +72,7 @@ def _through_mod(span: Span, scores: Tensor, queries: slice, keys: slice, dmodif
     return times(_evaluate(span, [mods.slope], scores, queries, keys)[0])
 
 
-def _scores(span: Span, q: Tensor, k: Tensor, queries: slice, keys: slice) -> tuple[Tensor, Tensor | None, Tensor]:
+def _scores(span: Span, q: Tensor, k: Tensor, queries: slice, keys: Keys) -> tuple[Tensor, Tensor | None, Tensor]:
     """A tile's masked scores, the tanh of its softcap, and the scores that its score_mod was given."""
     call = span.call
     scores, tanh = _unfold(span, q @ k.mT).mul_(call.scale), None
@@ -80,8 +81,9 @@ def _scores(span: Span, q: Tensor, k: Tensor, queries: slice, keys: slice) -> tu
         scores = tanh * call.softcap
 
     left, right = call.window_left, call.window_right
-    crosses_left = 0 <= left < queries.stop - 1 + span.diagonal - keys.start
-    crosses_right = 0 <= right < keys.stop - 1 - span.diagonal - queries.start
+    # A list of keys is one query's, and is within its band.
+    crosses_left = isinstance(keys, slice) and 0 <= left < queries.stop - 1 + span.diagonal - keys.start
+    crosses_right = isinstance(keys, slice) and 0 <= right < keys.stop - 1 - span.diagonal - queries.start
     if crosses_left or crosses_right or call.alibi_slopes is not None:
         ahead = positions(keys) - (positions(queries)[:, None] + span.diagonal)
     if call.alibi_slopes is not None:
@@ -100,6 +102,19 @@ def _scores(span: Span, q: Tensor, k: Tensor, queries: slice, keys: slice) -> tu
     return scores, tanh, unmodified
 
 
+def _keys_and_values(span: Span, keys: Keys, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As they are stored, but for scaled rows. With `qv`, a key begins with its values."""
+    k, v = span.at_keys(span.call.k, keys), span.at_keys(span.call.v, keys)
+    if span.call.scaled_rows:
+        scale_bytes = 4 * SCALED_VALUE_DIM // SCALED_GROUP
+        rest = k[..., SCALED_VALUE_DIM:].view(torch.uint8).flatten().clone().view(*k.shape[:-1], -1)  # now aligned
+        scales, k = rest[..., :scale_bytes].view(torch.float32), rest[..., scale_bytes:].view(torch.bfloat16)
+        v = v.to(dtype) * scales.repeat_interleave(SCALED_GROUP, -1)
+    elif span.call.qv is None:
+        return k, v
+    return torch.cat([v.to(dtype), k.to(dtype)], -1), v
+
+
 def _attend(span: Span, queries: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """A tile of out; and one of the LSE, stacked on its remainder and on the largest scores."""
     call = span.call
@@ -111,10 +126,12 @@ def _attend(span: Span, queries: slice, dtype: torch.dtype) -> tuple[Tensor, Ten
         maximum.copy_(span.per_head(call.sink))
     total = _exp_relative(maximum, maximum)
 
+    if call.qv is not None:
+        q = torch.cat([span.at_queries(call.qv, queries).to(dtype), q.to(dtype)], -1)
     q = _operand(span, q, call.q_descale, dtype)
     for keys in span.key_tiles(queries):
-        k = _operand(span, span.at_keys(call.k, keys), call.k_descale, dtype)
-        v = _operand(span, span.at_keys(call.v, keys), call.v_descale, dtype)
+        k, v = _keys_and_values(span, keys, dtype)
+        k, v = _operand(span, k, call.k_descale, dtype), _operand(span, v, call.v_descale, dtype)
         scores, _, _ = _scores(span, q, k, queries, keys)
         largest = torch.maximum(largest, scores.amax(-1, keepdim=True))
         previous, maximum = maximum, torch.maximum(maximum, largest)
@@ -136,7 +153,7 @@ def forward(call: Attention, out: Tensor, planes: Tensor, random_bytes: Tensor |
     if planes.numel() == 0:
         return
     for span in spans(call):
-        for queries in tiles(0, span.queries, QUERY_TILE):
+        for queries in span.query_tiles():
             out_tile, plane_tiles = _attend(span, queries, planes.dtype)
             span.at_queries(out, queries).copy_(out_tile)
             for plane, tile in zip(planes, plane_tiles, strict=True):
@@ -194,7 +211,7 @@ def backward(call: Attention, gradients: Gradients) -> None:
         gradients.delta.zero_()
     if gradients.lse.numel():
         for span in spans(call):
-            for queries in tiles(0, span.queries, QUERY_TILE):
+            for queries in span.query_tiles():
                 _differentiate(span, queries, sums)
     for name, buffer in summed.items():
         buffer.copy_(wide[name])

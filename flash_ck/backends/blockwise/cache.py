@@ -12,7 +12,8 @@ def _widen(x: Tensor) -> Tensor:
 
 def _rotate(call: Append, x: Tensor, positions: Tensor) -> Tensor:
     assert call.rotary_cos is not None and call.rotary_sin is not None
-    cos, sin = (_widen(table[positions])[:, :, None] for table in (call.rotary_cos, call.rotary_sin))
+    positions = positions.clamp(max=len(call.rotary_cos) - 1)  # a query that does not advance may be just past it
+    cos, sin = (_widen(table[positions])[:, None] for table in (call.rotary_cos, call.rotary_sin))
     pairs = cos.shape[-1]
     if call.rotary_interleaved:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
@@ -25,34 +26,56 @@ def _rotate(call: Append, x: Tensor, positions: Tensor) -> Tensor:
     return rotated
 
 
-def _stored(x: Tensor, dtype: torch.dtype, descale: Tensor | None) -> Tensor:
+def _stored(x: Tensor, dtype: torch.dtype, descale: Tensor | None, sequences: Tensor) -> Tensor:
     if dtype.itemsize > 1 or x.dtype == dtype:
         return x.to(dtype)
-    x = _widen(x) if descale is None else _widen(x) / torch.atleast_2d(descale)[:, None, :, None]
+    x = _widen(x)
+    if descale is not None:
+        descale = torch.atleast_2d(descale)
+        x = x / (descale if len(descale) == 1 else descale[sequences])[..., None]
     largest = torch.finfo(dtype).max
     return x.clamp(-largest, largest).to(dtype)
 
 
-def append(call: Append, rotated_q: Tensor | None) -> None:
-    starts = call.cache_seqlens.long()[:, None]
-    slots = starts + torch.arange(call.k.shape[1], device="cpu")
-    k = call.k if call.rotary_cos is None else _rotate(call, call.k, slots)
-    if call.q is not None and rotated_q is not None:
-        steps = torch.arange(call.q.shape[1], device="cpu") * call.queries_advance
-        rotated_q.copy_(_rotate(call, call.q, starts + steps))
+def _tokens(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The sequence of each of x's tokens, up to the last live one, and its place there."""
+    if cu_seqlens is None:
+        cu_seqlens = torch.arange(len(x) + 1, device="cpu") * x.shape[1]
+    sequences = torch.repeat_interleave(cu_seqlens.long().diff())
+    return sequences, torch.arange(len(sequences), device="cpu") - cu_seqlens[sequences]
 
-    has_slot = slots >= 0
+
+def _places(call: Append, sequences: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+    """Each new token's cache entry or page, and its slot there."""
+    page = call.k_cache.shape[1]
+    if call.slot_mapping is not None:
+        return call.slot_mapping[steps] // page, call.slot_mapping[steps] % page
+    assert call.cache_seqlens is not None
+    slots = call.cache_seqlens[sequences] + steps
     if call.block_table is not None:
-        page = call.k_cache.shape[1]
-        entries, slots = call.block_table.gather(1, slots.clamp(min=0) // page), slots % page
-    elif call.cache_batch_idx is not None:
-        entries = call.cache_batch_idx[:, None]
-    else:
-        entries = torch.arange(len(slots), device="cpu")[:, None]
-    kept = has_slot & (entries >= 0)  # the kernel drops the others too
-    places = entries.expand_as(slots)[kept], slots[kept]
-    for cache, new, descale in ((call.k_cache, k, call.k_descale), (call.v_cache, call.v, call.v_descale)):
-        new = _stored(new, cache.dtype, descale)
-        if cache.itemsize == 1:  # torch 2.8 cannot index fp8
-            cache, new = cache.view(torch.uint8), new.view(torch.uint8)
-        cache[places] = new[kept]
+        return call.block_table[sequences, slots // page], slots % page
+    return sequences if call.cache_batch_idx is None else call.cache_batch_idx[sequences], slots
+
+
+def append(call: Append, rotated_q: Tensor | None) -> None:
+    sequences, steps = _tokens(call.k if call.slot_mapping is None else call.k[None], call.cu_seqlens_k_new)
+    k, v = (None if x is None else x.flatten(0, -3)[: len(steps)] for x in (call.k, call.v))
+    if rotated_q is not None:
+        starts = call.cache_seqlens if call.rotary_seqlens is None else call.rotary_seqlens
+        assert starts is not None and k is not None and call.q is not None
+        k = _rotate(call, k, starts[sequences] + steps)
+        owners, advances = _tokens(call.q, call.cu_seqlens_q)
+        positions = starts[owners] + advances * call.queries_advance
+        rotated_q.flatten(0, -3)[: len(owners)] = _rotate(call, call.q.flatten(0, -3)[: len(owners)], positions)
+    if call.ends is not None:
+        assert call.cache_seqlens is not None and call.cu_seqlens_k_new is not None
+        call.ends.copy_(call.cache_seqlens + call.cu_seqlens_k_new.diff())
+
+    entries, slots = _places(call, sequences, steps)
+    kept = (entries >= 0) & (entries < len(call.k_cache))  # the kernel drops the others too
+    for cache, new, descale in ((call.k_cache, k, call.k_descale), (call.v_cache, v, call.v_descale)):
+        if new is not None:
+            new = _stored(new, cache.dtype, descale, sequences)
+            if cache.itemsize == 1:  # torch 2.8 cannot index fp8
+                cache, new = cache.view(torch.uint8), new.view(torch.uint8)
+            cache[entries[kept], slots[kept]] = new[kept]

@@ -7,7 +7,7 @@ One Philox block holds the 16 bytes of four queries by four keys. Tokens share a
 import torch
 from torch import Tensor
 
-from flash_ck.backends.blockwise.sequence import Span, positions
+from flash_ck.backends.blockwise.sequence import Keys, Span, positions
 
 _ROUNDS = 7  # the fewest at which Philox4x32 passes BigCrush
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -25,14 +25,14 @@ def _philox(counter: list[Tensor], key: list[int]) -> list[Tensor]:
     return counter
 
 
-def _groups(tile: slice) -> tuple[Tensor, Tensor]:
+def _groups(tile: Keys) -> tuple[Tensor, Tensor]:
     """The groups that a tile's tokens fall in, and each token's index among those groups' places."""
     x = positions(tile)
     groups, which = ((x >> 4) * 4 + ((x >> 1) & 3)).unique(return_inverse=True)
     return groups, which * 4 + (x & 1) + 2 * ((x >> 3) & 1)
 
 
-def random_bytes(span: Span, queries: slice, keys: slice) -> Tensor:
+def random_bytes(span: Span, queries: slice, keys: Keys) -> Tensor:
     assert span.call.rng_state is not None
     seed, offset = span.call.rng_state.tolist()
     heads = span.call.q.shape[-2]
@@ -45,6 +45,6 @@ def random_bytes(span: Span, queries: slice, keys: slice) -> Tensor:
     return block_bytes.flatten(-2).flatten(2, 3)[:, :, query_places][..., key_places]
 
 
-def factors(span: Span, queries: slice, keys: slice, dtype: torch.dtype) -> Tensor:
+def factors(span: Span, queries: slice, keys: Keys, dtype: torch.dtype) -> Tensor:
     """What dropout multiplies each probability by."""
     return (random_bytes(span, queries, keys) <= span.call.keep_threshold).to(dtype) / (1 - span.call.dropout_p)

@@ -11,7 +11,7 @@ from flash_ck.backends.kernels.catalogue import Catalogue
 from flash_ck.backends.kernels.devices import Device
 from flash_ck.backends.protocol import Append, Gradients
 from flash_ck.call import Attention
-from flash_ck.limits import MAX_SPLITS
+from flash_ck.limits import MAX_SPLITS, padded_dim
 
 
 class Kernels:
@@ -30,7 +30,7 @@ class Kernels:
             return
         conform.check_dtype(call.q, self.device.target)
         call = conform.attention(call, forward=True)
-        written = conform.writable(out, conform.padded_dim(out.size(-1), call.k.itemsize))
+        written = conform.writable(out, padded_dim(out.size(-1), call.k.itemsize))
         self._launcher.forward(call, written, lse, random_bytes, True)
         conform.copy_back(out, written)
 

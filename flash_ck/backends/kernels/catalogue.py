@@ -13,6 +13,7 @@ from flash_ck.backends.kernels import conform
 from flash_ck.backends.kernels.devices import Device
 from flash_ck.backends.protocol import Append
 from flash_ck.call import Attention
+from flash_ck.limits import padded_dim
 from flash_ck.mods import device_source, mask_function
 from flash_ck.rtc import Kernel, Problem, Solution, spills, tuning, variants
 from flash_ck.rtc.pipelines import helpers
@@ -81,15 +82,16 @@ class Catalogue:
     def append(self, call: Append) -> Loaded:
         if call.q is not None:
             conform.check_dtype(call.q, self._device.target)
-        cos = call.rotary_cos
+        cos, slots = call.rotary_cos, call.slot_mapping
         kernel = helpers.append(
             dtype=dtype_name(call.k.dtype),
             cache_dtype=dtype_name(call.k_cache.dtype),
             head_dim=call.k.size(-1),
-            value_dim=call.v.size(-1),
+            value_dim=0 if call.v is None else call.v.size(-1),
             angle_dtype=None if cos is None else dtype_name(cos.dtype),
             rotary_dim=0 if cos is None else 2 * cos.size(1),
             interleaved=call.rotary_interleaved,
+            slot_dtype=None if slots is None else dtype_name(slots.dtype),
         )
         return self._load("an append to a cache", kernel)
 
@@ -145,12 +147,14 @@ def _problem_of(call: Attention, fields: dict[str, Any]) -> Problem:
             "max_logits": call.max_logits,
             "sink_dtype": None if call.sink is None else call.sink.dtype,
             "page_size": 0 if call.block_table is None else call.k.size(1),
+            "indexed": call.indices is not None,
+            "scaled_rows": call.scaled_rows,
         }
     return Problem(
         dtype=call.q.dtype,
         cache_dtype=call.k.dtype,
         head_dim=call.q.size(-1),
-        value_dim=conform.padded_dim(call.v.size(-1), call.v.itemsize),
+        value_dim=padded_dim(call.v.size(-1), call.v.itemsize),
         mods=device_source(call.mods),
         _mask_function=mask_function(call.mods),
         causal=call.window_right >= 0,

@@ -8,10 +8,10 @@ from torch import Tensor
 from flash_ck import _C
 from flash_ck.backends.protocol import Append
 from flash_ck.call import Attention
+from flash_ck.limits import CELL_BYTES, padded_dim
 from flash_ck.rtc.toolchain.kernel import dtype_name
 from flash_ck.rtc.toolchain.targets import Target
 
-_CELL_BYTES = 16
 _MAX_COPY = 4  # of a cache, in sizes of q
 _INDICES = (
     "cu_seqlens_q",
@@ -22,18 +22,16 @@ _INDICES = (
     "cache_batch_idx",
     "block_table",
     "cache_seqlens",
+    "indices",
+    "cu_seqlens_k_new",
+    "rotary_seqlens",
 )
 
 Call = TypeVar("Call", Attention, Append)
 
 
-def padded_dim(dim: int, itemsize: int) -> int:
-    cell = _CELL_BYTES // itemsize
-    return -(-dim // cell) * cell
-
-
 def _fits(tensor: Tensor, columns: int) -> bool:
-    return tensor.size(-1) == columns and _C.load_bytes(tensor) == _CELL_BYTES
+    return tensor.size(-1) == columns and _C.load_bytes(tensor) == CELL_BYTES
 
 
 def readable(tensor: Tensor, columns: int) -> Tensor:
@@ -78,19 +76,35 @@ def check_dtype(q: Tensor, target: Target) -> None:
 
 def _reads_in_place(call: Attention) -> bool:
     """Small loads are slower than a copy, but a copy takes all of a cache, however few of its keys are read."""
-    chooses = (call.block_table, call.seqused_k, call.cache_batch_idx, call.leftpad_k)
+    chooses = (call.block_table, call.seqused_k, call.cache_batch_idx, call.leftpad_k, call.indices)
     if call.dropout_p or (call.window_left < 0 and all(each is None for each in chooses)):
         return False
     # With one split, the choice must not depend on a sequence's companions.
     return call.num_splits == 1 or call.k.numel() > _MAX_COPY * call.q.numel()
 
 
+def _joined(qv: Tensor, q: Tensor, value_dim: int, head_dim: int) -> Tensor:
+    """The one query of a key whose leading columns are its values."""
+    parts = [x if x.size(-1) == columns else readable(x, columns) for x, columns in ((qv, value_dim), (q, head_dim))]
+    if q.itemsize == 1:  # torch 2.8 cannot join fp8
+        return readable(torch.cat([x.view(torch.uint8) for x in parts], -1).view(q.dtype), value_dim + head_dim)
+    return readable(torch.cat(parts, -1), value_dim + head_dim)
+
+
 def attention(call: Attention, *, forward: bool) -> Attention:
+    """If it has `qv`, q now begins with that."""
     head_dim, value_dim = (padded_dim(t.size(-1), call.k.itemsize) for t in (call.q, call.v))
-    k, v, in_place = call.k, call.v, forward and _reads_in_place(call)
-    transposes = forward and call.block_table is None and _C.is_column_major(v)
+    q = readable(call.q, head_dim) if call.qv is None else _joined(call.qv, call.q, value_dim, head_dim)
+    k, v = call.k, call.v
+    if call.scaled_rows:
+        if _C.load_bytes(k) != CELL_BYTES:
+            raise ValueError(f"k_cache must have contiguous rows that are aligned to {CELL_BYTES} bytes")
+        return indices(call)._replace(q=q)
+    any_layout = forward and call.qv is None  # shared values are read in whole cells
+    in_place = any_layout and _reads_in_place(call)
+    transposes = any_layout and call.block_table is None and _C.is_column_major(v)
     return indices(call)._replace(
-        q=readable(call.q, head_dim),
+        q=q,
         k=k if in_place and _C.load_bytes(k) else readable(k, head_dim),
         v=v if (in_place and _C.load_bytes(v)) or transposes else readable(v, value_dim),
         rng_state=None if call.rng_state is None else call.rng_state.contiguous(),

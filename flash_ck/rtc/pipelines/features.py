@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from flash_ck.limits import MAX_HEAD_DIM
+from flash_ck.limits import MAX_FORWARD_HEAD_DIM, MAX_HEAD_DIM, SCALED_HEAD_DIM, SCALED_VALUE_DIM
 from flash_ck.rtc.toolchain.kernel import dtype_name
 
 HALVES = ("float16", "bfloat16")
@@ -68,6 +68,11 @@ class Features:
     value_load_bytes: int = 16
     max_logits: bool = False  # the forward pass also writes each query's largest
     packed_heads: int = 1  # how many query heads of one KV head may share a tile
+    # The keys' first `value_dim` columns are the values. The parameter `k` holds only their other columns.
+    shared_values: bool = False
+    # The parameter `v` points at rows of 656 bytes: 512 fp8 values, an fp32 scale for each 128, and 64 bf16 columns.
+    scaled_rows: bool = False
+    indexed: bool = False  # each query has its own list of keys
 
     bias_gradient: str | None = None  # "stored" in the bias's dtype, or "summed" into fp32
     deterministic: bool = False
@@ -96,9 +101,10 @@ class Features:
 
     def _check_combination(self) -> None:
         step = 16 if self.cache_dtype in FP8 else 8
-        for name in ("head_dim", "value_dim"):
-            if (dim := getattr(self, name)) % step or not 0 < dim <= MAX_HEAD_DIM:
-                raise ValueError(f"{name} must be a multiple of {step} up to {MAX_HEAD_DIM}, got {dim}: pad with zeros")
+        widest_key = MAX_HEAD_DIM if self.op == "bwd" else MAX_FORWARD_HEAD_DIM
+        for name, most in (("head_dim", widest_key), ("value_dim", MAX_HEAD_DIM)):
+            if (dim := getattr(self, name)) % step or not 0 < dim <= most:
+                raise ValueError(f"{name} must be a multiple of {step} up to {most}, got {dim}: pad with zeros")
         if self.cache_dtype != self.dtype and (self.dtype in FP8 or self.cache_dtype in HALVES):
             raise ValueError(f"cache_dtype must be dtype, or fp8 under a 16-bit dtype, got {self.cache_dtype}")
         if self.packed_heads < 1 or (self.packed_heads > 1 and self.dropout):
@@ -114,6 +120,16 @@ class Features:
             raise ValueError("bias_gradient needs a bias_dtype")
         if self.op == "bwd" and (self.cache_dtype in FP8 or self.page_size or self.column_major_values):
             raise ValueError('op "bwd" takes no fp8, page_size or column_major_values')
+        if self.op == "bwd" and (self.shared_values or self.indexed):
+            raise ValueError('op "bwd" is neither indexed nor takes shared_values')
+        if self.shared_values and (self.value_dim > self.head_dim or self.loads_pieces or self.column_major_values):
+            raise ValueError("shared_values needs a value_dim of at most head_dim, and rows of whole 16-byte cells")
+        scaled = (True, "bfloat16", "float8_e4m3fn", SCALED_HEAD_DIM, SCALED_VALUE_DIM)
+        if (
+            self.scaled_rows
+            and (self.shared_values, self.dtype, self.cache_dtype, self.head_dim, self.value_dim) != scaled
+        ):
+            raise ValueError(f"scaled_rows needs shared_values, dtype, cache_dtype, head_dim and value_dim of {scaled}")
 
     @property
     def output_dtype(self) -> object:

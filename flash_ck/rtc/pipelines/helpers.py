@@ -68,13 +68,15 @@ def append(
     angle_dtype: object,
     rotary_dim: int,
     interleaved: bool,
+    slot_dtype: object = None,
 ) -> Kernel:
+    """With a `value_dim` of 0, it stores keys alone."""
     return instantiate(
         "Append",
         "pipelines/append.h",
         threads=THREADS,
         params="AppendParams",
-        types={"Element": dtype, "CacheElement": cache_dtype, "Angle": angle_dtype},
+        types={"Element": dtype, "CacheElement": cache_dtype, "Angle": angle_dtype, "Slot": slot_dtype},
         values={
             "kHeadDim": head_dim,
             "kValueDim": value_dim,
