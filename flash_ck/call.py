@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flash_ck import _C, checks
-from flash_ck.limits import MAX_FORWARD_HEAD_DIM, MAX_HEAD_DIM, MAX_SPLITS, SCALED_ROW_BYTES, padded_dim
+from flash_ck.limits import MAX_FORWARD_HEAD_DIM, MAX_HEAD_DIM, MAX_SPLITS, MAX_TOKENS, SCALED_ROW_BYTES, padded_dim
 
 DENSE = ("batch", "seqlen", "heads", "head_dim")
 VARLEN = ("tokens", "heads", "head_dim")
@@ -41,6 +41,7 @@ class Attention(NamedTuple):
     mods: str = ""  # the traced score_mod and mask_mod; empty when there is neither
     max_logits: bool = False  # whether the LSE is stacked on its remainder and on each query's largest score
     sm_margin: int = 0  # compute units to leave free
+    attention_chunk: int = 0  # if not 0, j // attention_chunk must equal (i + o) // attention_chunk
     scaled_rows: bool = False  # k is DeepSeek V3.2's fp8 cache, as limits.py lays it out, and v its leading columns
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None  # with block_table, only its differences count
@@ -81,6 +82,7 @@ APPENDED: dict[str, Any] = {
     "indices": None,
     "cu_seqlens_k_new": None,
     "rotary_seqlens": None,
+    "attention_chunk": 0,
 }
 
 
@@ -120,6 +122,7 @@ class Request(NamedTuple):
     captured: Sequence[Tensor] = ()
     max_logits: bool = False
     sm_margin: int = 0
+    attention_chunk: int = 0
     scaled_rows: bool = False
     qv: Tensor | None = None
     indices: Tensor | None = None
@@ -203,6 +206,11 @@ def check(request: Request, autocast: torch.dtype | None = None) -> Attention:
     scale = depth**-0.5 if request.softmax_scale is None else number("softmax_scale", request.softmax_scale)
     softcap = checks.softcap(request.softcap, scale) if request.softcap else 0.0
     left, right = checks.window(request.window_size)
+    right = 0 if request.causal else right
+    if not 0 <= (chunk := checks.integer("attention_chunk", request.attention_chunk)) <= MAX_TOKENS:
+        raise ValueError(f"attention_chunk must be at least 0 and below 2**30, got {chunk}")
+    if chunk:  # the band spares the mask most of its tiles
+        left, right = (chunk - 1 if side < 0 else min(side, chunk - 1) for side in (left, right))
     diagonal = checks.diagonal(request.diagonal)
     num_splits = checks.integer("num_splits", request.num_splits)
     if not 0 <= num_splits <= MAX_SPLITS:
@@ -214,7 +222,7 @@ def check(request: Request, autocast: torch.dtype | None = None) -> Attention:
 
     return Attention(
         q, k, v, scale=scale, softcap=softcap, dropout_p=dropout_p, num_splits=1 if dropout_p else num_splits,
-        window_left=left, window_right=0 if request.causal else right, diagonal=diagonal,
+        window_left=left, window_right=right, diagonal=diagonal, attention_chunk=chunk,
         cu_seqlens_q=request.cu_seqlens_q, cu_seqlens_k=request.cu_seqlens_k,
         max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, seqused_q=request.seqused_q, seqused_k=request.seqused_k,
         leftpad_k=request.leftpad_k, cache_batch_idx=request.cache_batch_idx, block_table=block_table,

@@ -148,7 +148,7 @@ def test_append_by_slots(backend, dtype, d, dv):
 
 
 def test_sm_margin_takes_units_from_the_splits(backend):
-    qkv = backend.qkv(1, 128, 1024, 2)
+    qkv = backend.qkv(1, 128, 1024, 1 if backend.is_hopper else 2)
     with backend.record() as launched:
         for margin in (0, 10**6):
             verify(backend, *qkv, layouts.cached, train=(), sm_margin=margin)

@@ -44,6 +44,7 @@ def flash_attn_func(
     num_splits: int = 0,
     block_mask: BlockMask | None = None,
     return_max_logits: bool = False,
+    attention_chunk: int = 0,
     sm_margin: int = 0,
     qv: Tensor | None = None,
 ) -> Any:
@@ -77,6 +78,7 @@ def flash_attn_func(
         num_splits: How many ways the keys are split among workgroups; 0 chooses.
         block_mask: FlexAttention's `BlockMask`, made for these lengths.
         return_max_logits: Appends each query's largest visible score, shaped like the LSE. It has no gradient.
+        attention_chunk: If not 0, query i sees key j only if (i + o) // attention_chunk == j // attention_chunk.
         sm_margin: How many compute units to leave free, as for communication. It affects speed alone.
         qv: Shaped like the output: a second query, whose product with v joins the score. The default scale is then
             (head_dim + head_dim_v) ** -0.5. Forward only.
@@ -91,7 +93,8 @@ def flash_attn_func(
         "dense", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, diagonal, num_splits,
         seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, max_logits=return_max_logits, sm_margin=sm_margin, qv=qv,
+        mods=mods, captured=captured, max_logits=return_max_logits,
+        attention_chunk=attention_chunk, sm_margin=sm_margin, qv=qv,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse)
 
@@ -121,6 +124,7 @@ def flash_attn_kvpacked_func(
     k_descale: Descale = None,
     v_descale: Descale = None,
     return_max_logits: bool = False,
+    attention_chunk: int = 0,
     sm_margin: int = 0,
 ) -> Any:
     """`flash_attn_func` with k and v stacked as (batch, seqlen_k, 2, kv_heads, head_dim)."""
@@ -130,7 +134,8 @@ def flash_attn_kvpacked_func(
         "dense", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, max_logits=return_max_logits, sm_margin=sm_margin,
+        mods=mods, captured=captured, max_logits=return_max_logits,
+        attention_chunk=attention_chunk, sm_margin=sm_margin,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse, kv)
 
@@ -159,6 +164,7 @@ def flash_attn_qkvpacked_func(
     k_descale: Descale = None,
     v_descale: Descale = None,
     return_max_logits: bool = False,
+    attention_chunk: int = 0,
     sm_margin: int = 0,
 ) -> Any:
     """`flash_attn_func` with q, k and v stacked as (batch, seqlen, 3, heads, head_dim)."""
@@ -168,7 +174,8 @@ def flash_attn_qkvpacked_func(
         "dense", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, max_logits=return_max_logits, sm_margin=sm_margin,
+        mods=mods, captured=captured, max_logits=return_max_logits,
+        attention_chunk=attention_chunk, sm_margin=sm_margin,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse, qkv)
 
@@ -205,6 +212,7 @@ def flash_attn_varlen_func(
     v_descale: Descale = None,
     num_splits: int = 0,
     return_max_logits: bool = False,
+    attention_chunk: int = 0,
     sm_margin: int = 0,
     qv: Tensor | None = None,
 ) -> Any:
@@ -225,7 +233,8 @@ def flash_attn_varlen_func(
         "varlen", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, max_logits=return_max_logits, sm_margin=sm_margin,
+        mods=mods, captured=captured, max_logits=return_max_logits,
+        attention_chunk=attention_chunk, sm_margin=sm_margin,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
         num_splits=num_splits, block_table=block_table, qv=qv,
     )  # fmt: skip
@@ -261,6 +270,7 @@ def flash_attn_varlen_kvpacked_func(
     k_descale: Descale = None,
     v_descale: Descale = None,
     return_max_logits: bool = False,
+    attention_chunk: int = 0,
     sm_margin: int = 0,
 ) -> Any:
     """`flash_attn_varlen_func` with k and v stacked as (tokens_k, 2, kv_heads, head_dim)."""
@@ -270,7 +280,8 @@ def flash_attn_varlen_kvpacked_func(
         "varlen", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, max_logits=return_max_logits, sm_margin=sm_margin,
+        mods=mods, captured=captured, max_logits=return_max_logits,
+        attention_chunk=attention_chunk, sm_margin=sm_margin,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse, kv)
@@ -302,6 +313,7 @@ def flash_attn_varlen_qkvpacked_func(
     k_descale: Descale = None,
     v_descale: Descale = None,
     return_max_logits: bool = False,
+    attention_chunk: int = 0,
     sm_margin: int = 0,
 ) -> Any:
     """`flash_attn_varlen_func` with q, k and v stacked as (tokens, 3, heads, head_dim)."""
@@ -311,7 +323,8 @@ def flash_attn_varlen_qkvpacked_func(
         "varlen", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=seqused_k, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        mods=mods, captured=captured, max_logits=return_max_logits, sm_margin=sm_margin,
+        mods=mods, captured=captured, max_logits=return_max_logits,
+        attention_chunk=attention_chunk, sm_margin=sm_margin,
         cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens, max_seqlen_q=max_seqlen, max_seqlen_k=max_seqlen,
     )  # fmt: skip
     return attend(request, deterministic, return_attn_probs, return_lse, qkv)
@@ -349,6 +362,7 @@ def flash_attn_with_kvcache(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    attention_chunk: int = 0,
     sm_margin: int = 0,
     qv: Tensor | None = None,
     indices: Tensor | None = None,
@@ -390,7 +404,8 @@ def flash_attn_with_kvcache(
         diagonal=diagonal, seqused_q=seqused_q, seqused_k=cache_seqlens, bias=bias, attn_mask=attn_mask,
         sink=learnable_sink, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
         mods=mods, captured=captured, num_splits=num_splits, block_table=block_table, leftpad_k=cache_leftpad,
-        cache_batch_idx=cache_batch_idx, appended=appended, sm_margin=sm_margin, qv=qv, indices=indices,
+        cache_batch_idx=cache_batch_idx, appended=appended,
+        attention_chunk=attention_chunk, sm_margin=sm_margin, qv=qv, indices=indices,
         cu_seqlens_q=cu_seqlens_q, max_seqlen_q=0 if max_seqlen_q is None or cu_seqlens_q is None else max_seqlen_q,
     )  # fmt: skip
     with_lse = return_softmax_lse or return_lse
@@ -421,6 +436,7 @@ def unified_attention(
     sinks: Tensor | None = None,
     num_splits: int = 0,
     return_lse: bool = False,
+    attention_chunk: int = 0,
     sm_margin: int = 0,
     qv: Tensor | None = None,
 ) -> Any:
@@ -438,6 +454,6 @@ def unified_attention(
         "unified", q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes,
         cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, seqused_k=seqused_k,
         block_table=block_table, sink=sinks, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        num_splits=num_splits, sm_margin=sm_margin, qv=qv,
+        num_splits=num_splits, attention_chunk=attention_chunk, sm_margin=sm_margin, qv=qv,
     )  # fmt: skip
     return inference.unified(request, out, return_lse)

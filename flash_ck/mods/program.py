@@ -117,6 +117,30 @@ def with_gradients(mods: str, needed: Sequence[bool]) -> str:
     return f"{mods};gradients {' '.join(str(slot) for slot, is_needed in enumerate(needed) if is_needed)}"
 
 
+@functools.lru_cache(maxsize=1024)
+def within_chunks(mods: str, chunk: int, slot: int | None = None, by_batch: bool = False) -> str:
+    """The program that also hides each key outside its query's chunk.
+
+    The tensor at `slot` holds what is added to a query's index: one int32, or one for each batch entry.
+    """
+    steps = (mods or VERSION).split(";")
+    last = [steps.pop()] if steps[-1].startswith("gradients") else []
+    shown = [word_of_step("b", place) for place, step in enumerate(steps) if step.startswith("mask_mod")]
+
+    def value(letter: str, step: str) -> str:
+        steps.append(step)
+        return word_of_step(letter, len(steps) - 1)
+
+    batch, query, key = (f"i{_NUMBERS[name]}" for name in ("batch", "query", "key"))
+    if slot is not None:
+        offset = value("i", f"load {slot} torch.int32 {batch if by_batch else 0}")
+        query = value("i", f"add {query} {offset}")
+    visible = value("b", " ".join(["eq", *(value("i", f"floordiv {index} {chunk}") for index in (query, key))]))
+    if shown:
+        visible = value("b", f"logical_and {shown[-1]} {visible}")
+    return ";".join([*steps, f"mask_mod {visible}", *last])
+
+
 def _after_two_steps(mods: str, first: str, second: str, replaced: dict[int, int]) -> list[str]:
     """The version, these two steps, and then the program's own, which read them in place of some arguments."""
 

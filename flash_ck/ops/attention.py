@@ -11,7 +11,7 @@ from flash_ck.backends.protocol import Append, Gradients
 from flash_ck.call import Attention, check_backward, replaced
 from flash_ck.checks import lse_dtype, lse_shape, output_dtype
 from flash_ck.mods import program
-from flash_ck.ops import bounds, overlap
+from flash_ck.ops import bounds, chunks, overlap
 from flash_ck.ops.library import Op
 
 Buffers = tuple[Tensor, Tensor, Tensor]
@@ -63,7 +63,7 @@ def run_forward(
     if into is not None:
         overlap.check_written("out", into, call)
     out, lse, random_bytes = _allocate_forward(call, deterministic, with_random_bytes, with_remainder, into)
-    backends.select(call.q).forward(call, out, lse, random_bytes)
+    backends.select(call.q).forward(chunks.as_mask(call) if call.attention_chunk else call, out, lse, random_bytes)
     return out, lse, random_bytes
 
 
@@ -73,7 +73,7 @@ def run_for_out(call: Attention, into: Tensor | None = None) -> Tensor:
     if into is not None:
         overlap.check_written("out", into, call)
     out = _allocate_out(call.q, call.v) if into is None else into
-    backends.select(call.q).forward(call, out, None, None)
+    backends.select(call.q).forward(chunks.as_mask(call) if call.attention_chunk else call, out, None, None)
     return out
 
 
@@ -141,6 +141,8 @@ def run_append_forward(
     backend.append(append, rotated_q)
     if ends is not None:
         call = replaced(call, seqused_k=ends)
+    if call.attention_chunk:
+        call = chunks.as_mask(call)
     backend.forward(call if rotated_q is None else Attention(rotated_q, *call[1:]), out, lse, None)
     return out, lse
 
@@ -196,7 +198,7 @@ def run_backward(
         if not dcaptured:
             raise ValueError("mods must ask for no gradients in this op")
     gradients = Gradients(out, lse, dout, dlse, dq, dk, dv, dbias, delta, deterministic, dcaptured)
-    backends.select(call.q).backward(call, gradients)
+    backends.select(call.q).backward(chunks.as_mask(call) if call.attention_chunk else call, gradients)
     return dq, dk, dv, dbias, delta
 
 

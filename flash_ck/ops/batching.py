@@ -64,7 +64,8 @@ class _Samples:
         if self.joins_heads and not self.mapped.isdisjoint(_INDICES):
             return False
         has_room = all(captured[slot].dim() <= program.MAX_AXES for slot in self.mapped_slots)
-        return not self.renumbers or (has_room and len(captured) < program.MAX_TENSORS)
+        slots = len(captured) + bool(self.arguments.get("attention_chunk"))
+        return not self.renumbers or (has_room and slots < program.MAX_TENSORS)
 
     def batch(self) -> int:
         if self.arguments["cu_seqlens_q"] is None:

@@ -7,7 +7,7 @@ from flash_ck import _C
 from flash_ck.backends.protocol import Append
 from flash_ck.call import Attention, key_slots
 from flash_ck.limits import MAX_SEQUENCE_HEADS, MAX_TOKENS
-from flash_ck.mods.program import check_captured
+from flash_ck.mods.program import MAX_TENSORS, check_captured
 
 
 def check_sizes(call: Attention) -> None:
@@ -18,6 +18,8 @@ def check_sizes(call: Attention) -> None:
         raise ValueError(f"q must have batch * heads below 2**31, got {batch} * {heads}")
     if call.indices is not None and (topk := call.indices.shape[-1]) > MAX_TOKENS:
         raise ValueError(f"indices must list fewer than 2**30 keys for each query, got {topk}")
+    if call.attention_chunk and len(call.captured) >= MAX_TENSORS:
+        raise ValueError(f"with attention_chunk, score_mod and mask_mod may capture {MAX_TENSORS - 1} tensors at most")
     if call.mods:
         check_captured(call.mods, call.captured, call.q.device)
 

@@ -64,16 +64,6 @@ def test_it_looks_like_flash_attention_3_to_clients(fa3, compat_site):
         assert inspect.isfunction(function) and inspect.getfullargspec(function).args == parameters.split()
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(70, 100), (100, 70)])
-def test_chunks_in_both_passes(backend, fa3, queries, keys):
-    def attend(q, k, v, mask_mod):
-        return fa3.flash_attn_func(q, k, v, attention_chunk=CHUNK, return_attn_probs=True)
-
-    mask = chunk_mask(CHUNK, backend.index([queries]), backend.index([keys]))
-    verify(backend, *backend.qkv(1, queries, keys), attend, **mask)
-    assert (backend.calls[-1].window_left, backend.calls[-1].window_right) == (CHUNK - 1, CHUNK - 1)  # it skips tiles
-
-
 @pytest.mark.parametrize("band", [{"causal": True}, {"window_size": (9, 40)}], ids=str)
 @pytest.mark.parametrize(("chunk", "compiled"), [(0, False), (CHUNK, False), (CHUNK, True)])
 def test_dense(cpu, fa3, band, chunk, compiled):
@@ -182,6 +172,26 @@ def test_caches(cpu, fa3, chunk, cache, ragged):
     verify_result(cpu, *results, q, k, v, **options)
 
 
+@pytest.mark.parametrize("private", [False, True])
+def test_a_ragged_step_of_mla(cpu, fa3, private):
+    (q, k, v), qv = cpu.qkv(2, 3, 40, 4, 1, 16, 32), cpu.randn(2, 3, 4, 32)
+    new, ends = cpu.index([3, 1]), cpu.index([40, 20])
+    fresh = layouts.live_tokens(k, ends) & ~layouts.live_tokens(k, ends - new)
+    tensors = (layouts.pack(q, new), *(x.masked_fill(fresh[..., None, None], math.nan) for x in (k, v)))
+    tensors += (k[fresh], v[fresh], layouts.pack(qv, new))
+    options = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k_new"), layouts.cumulative(new))
+    options |= {"causal": True, "attention_chunk": CHUNK, "sm_margin": 8}
+    if private:
+        out, lse, _, _ = fa3._flash_attn_forward(*tensors, seqused_k=ends - new, seqlens_rotary=new, **options)
+    else:
+        out, lse, _, _ = fa3.flash_attn_with_kvcache(
+            *tensors, cache_seqlens=ends - new, rotary_seqlens=new, return_softmax_lse=True, **options
+        )
+    expected = {"seqused_q": new, "seqused_k": ends, "qv": qv, "causal": True, **chunk_mask(CHUNK, new, ends)}
+    verify_result(cpu, *layouts.unpack(out, lse, q, new), q, k, v, **expected)
+    assert cpu.calls[-1].sm_margin == 8
+
+
 def test_the_private_forward_pass_on_pages_as_megatron_calls_it(cpu, fa3):
     (q, k, v), used = cpu.qkv(2, 3, 40), cpu.index([40, 20])
     *pools, table = layouts.paginate(k, v, used, 16)
@@ -232,23 +242,20 @@ def test_combine(cpu, fa3, fills):
 
 INDEX = torch.zeros(1, dtype=torch.int32)
 TABLE = torch.ones(8, 4, dtype=torch.bfloat16)
-RAGGED = {"cu_seqlens_q": torch.tensor([0, 1]), "max_seqlen_q": 1}
 
 
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
-        ("qv", {"qv": torch.zeros(1, 1, 2, 64)}),
-        ("sm_margin", {"sm_margin": 8}),
-        ("cu_seqlens_k_new", {"cu_seqlens_k_new": torch.tensor([0, 1])}),
-        ("rotary_seqlens", {"rotary_seqlens": INDEX, "rotary_cos": TABLE, "rotary_sin": TABLE}),
-        ("k", RAGGED),
-        ("cache_leftpad", {**RAGGED, "k": None, "v": None, "cache_leftpad": INDEX}),
-        ("cache_leftpad", {"page_table": INDEX[None], "cache_leftpad": INDEX}),
+        ("qv", {"qv": torch.zeros(1, 1, 2, 32, dtype=torch.bfloat16)}),
+        ("sm_margin", {"sm_margin": -8}),
+        ("cu_seqlens_k_new", {"cu_seqlens_k_new": INDEX}),
+        ("rotary_seqlens", {"rotary_seqlens": INDEX + 8, "rotary_cos": TABLE, "rotary_sin": TABLE}),
+        ("cache_batch_idx and cache_leftpad", {"page_table": INDEX[None], "cache_leftpad": INDEX}),
         ("block_table", {"page_table": INDEX[None], "cache_batch_idx": INDEX + 1}),
         ("attention_chunk", {"attention_chunk": -1}),
         ("cache_seqlens", {"attention_chunk": 4, "cache_seqlens": INDEX.expand(2)}),
-        ("cache_seqlens", {**RAGGED, "k": None, "v": None, "cache_seqlens": 9}),
+        ("cache_seqlens", {"cache_seqlens": 9}),
     ],
 )
 def test_a_refusal_names_its_argument_and_leaves_the_cache_alone(cpu, fa3, name, arguments):
@@ -263,15 +270,15 @@ def test_the_other_functions_refuse_too(cpu, fa3):
     q, ends = cpu.randn(1, 4, 5, 8), cpu.index([0, 4])
     varlen, cache = (q[0], q[0], q[0], ends, ends, 4, 4), torch.zeros_like(q)
     for name, call in [
-        ("qv", lambda: fa3.flash_attn_func(q, q, q, qv=q)),
-        ("sm_margin", lambda: fa3.flash_attn_varlen_func(*varlen, sm_margin=1)),
+        ("qv", lambda: fa3.flash_attn_func(q, q, q, qv=q[0])),
+        ("qv", lambda: fa3.flash_attn_varlen_func(*varlen, qv=q)),
+        ("sm_margin", lambda: fa3.flash_attn_varlen_func(*varlen, sm_margin=-1)),
         ("seqused_k", lambda: fa3.flash_attn_varlen_func(*varlen, None, ends, attention_chunk=2)),
         ("num_heads_q", lambda: fa3.flash_attn_qkvpacked_func(q, num_heads_q=2)),
-        ("sm_margin", lambda: fa3.flash_attn_qkvpacked_func(q, num_heads_q=3, sm_margin=1)),
-        ("rotary_seqlens", lambda: fa3._flash_attn_forward(q, q, q, rotary_cos=TABLE, seqlens_rotary=INDEX)),
+        ("sm_margin", lambda: fa3.flash_attn_qkvpacked_func(q, num_heads_q=3, sm_margin=-1)),
         ("leftpad_k", lambda: fa3._flash_attn_forward(*varlen[:3], cu_seqlens_k=ends, leftpad_k=INDEX)),
         ("out", lambda: fa3._flash_attn_forward(q, cache, cache, q, q, None, q[:, :2], seqused_k=INDEX)),
-        ("sm_margin", lambda: fa3._flash_attn_backward(q, q, q, q, q, q, sm_margin=1)),
+        ("sm_margin", lambda: fa3._flash_attn_backward(q, q, q, q, q, q, sm_margin=-1)),
     ]:
         with pytest.raises(ValueError, match=f"^{name} must"):
             call()

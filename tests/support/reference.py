@@ -56,7 +56,7 @@ def attention(
     q, k, v, dtype, *, softmax_scale=None, softcap=0.0, alibi_slopes=None, bias=None, attn_mask=None,
     learnable_sink=None, dropout_p=0.0, random_bytes=None, q_descale=None, k_descale=None, v_descale=None,
     causal=False, window_size=(-1, -1), diagonal="bottom_right", seqused_q=None, seqused_k=None,
-    score_mod=None, mask_mod=None, qv=None, indices=None,
+    score_mod=None, mask_mod=None, qv=None, indices=None, attention_chunk=0,
 ):  # fmt: skip
     """Every step is done in `dtype`: float64 for the truth, the inputs' own for the error of plain PyTorch."""
     batch, queries, heads, _ = q.shape
@@ -93,6 +93,9 @@ def attention(
     if indices is not None:
         scores = scores + times[:, None].double().log().to(dtype)
     scores = scores.where(visible[:, None], -math.inf)
+    if attention_chunk:
+        j = places[3].long()
+        scores = scores.where(j // attention_chunk == (j - ahead[:, None]) // attention_chunk, -math.inf)
     if attn_mask is not None:
         scores = scores.where(attn_mask != 0, -math.inf)
 

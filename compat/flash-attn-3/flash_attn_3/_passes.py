@@ -8,8 +8,6 @@ from torch import Tensor
 
 import flash_ck
 from flash_attn_3 import _cache
-from flash_attn_3._chunks import Tokens, band
-from flash_attn_3._refusals import refuse
 from flash_ck import checks
 from flash_ck.call import Request
 from flash_ck.interface import passes
@@ -59,31 +57,34 @@ def _flash_attn_forward(
     sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """out, the LSE and two empty tensors. Autocast does not apply, so both passes see the same dtypes."""
-    refuse(sm_margin=sm_margin, qv=qv, cu_seqlens_k_new=cu_seqlens_k_new)
     if out_ is not None:
         checks.out(out_, q, v)
         overlap.check_not_expanded("out", out_)
-    window, queries = (window_size_left, window_size_right), Tokens("q", q, cu_seqlens_q, seqused_q)
     options: dict[str, Any] = {"softmax_scale": softmax_scale, "causal": causal, "softcap": softcap, "return_lse": True}
     options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale, "num_splits": num_splits}
+    options |= {"window_size": (window_size_left, window_size_right), "attention_chunk": attention_chunk}
+    options |= {"seqused_q": seqused_q, "qv": qv, "sm_margin": sm_margin}
     of_cache: dict[str, Any] = {"k_new": k_new, "v_new": v_new, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
     of_cache |= {"page_table": page_table, "kv_batch_idx": kv_batch_idx, "leftpad_k": leftpad_k}
+    of_cache |= {"cu_seqlens_k_new": cu_seqlens_k_new}
+    given = [name for name, value in of_cache.items() if value is not None]
+    if given and cu_seqlens_k is not None:
+        raise ValueError(f"{given[0]} must be None with cu_seqlens_k, whose keys are not in a cache")
 
     casts = checks.autocast_dtype(q) is not None
     with torch.autocast(q.device.type, enabled=False) if casts else contextlib.nullcontext():
-        if cu_seqlens_k is None and any(x is not None for x in (cu_seqlens_q, *of_cache.values())):
-            cache = _cache.Cache(k, v, seqused_k, kv_batch_idx, leftpad_k, page_table)
-            new = _cache.Append(k_new, v_new, rotary_cos, rotary_sin, seqlens_rotary, rotary_interleaved)
-            out, lse = _cache.attend(queries, max_seqlen_q, cache, new, window, attention_chunk, **options)
+        if cu_seqlens_k is not None:
+            lengths: Any = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+            out, lse = flash_ck.flash_attn_varlen_func(q, k, v, *lengths, seqused_k=seqused_k, **options)
+        elif given or cu_seqlens_q is not None:
+            out, lse = _cache.attend(
+                q, k, v, k_new, v_new, rotary_cos, rotary_sin, cache_seqlens=seqused_k, cache_batch_idx=kv_batch_idx,
+                cache_leftpad=leftpad_k, page_table=page_table, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q,
+                cu_seqlens_k_new=cu_seqlens_k_new, rotary_seqlens=seqlens_rotary, rotary_interleaved=rotary_interleaved,
+                **options,
+            )  # fmt: skip
         else:
-            refuse(" with cu_seqlens_k", **of_cache)
-            options |= band(window, attention_chunk, queries, Tokens("k", k, cu_seqlens_k, seqused_k))
-            options |= {"seqused_q": seqused_q, "seqused_k": seqused_k}
-            if cu_seqlens_k is None:
-                out, lse = flash_ck.flash_attn_func(q, k, v, **options)
-            else:
-                lengths: Any = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-                out, lse = flash_ck.flash_attn_varlen_func(q, k, v, *lengths, **options)
+            out, lse = flash_ck.flash_attn_func(q, k, v, seqused_k=seqused_k, **options)
     return with_split_buffers(out if out_ is None else out_.copy_(out), lse)
 
 
@@ -112,13 +113,12 @@ def _flash_attn_backward(
     sm_margin: int = 0,
 ) -> Tensor:
     """Overwrites dq, dk and dv, and returns the row sums of dout * out."""
-    refuse(sm_margin=sm_margin)
     request = Request(
         "dense" if cu_seqlens_q is None and cu_seqlens_k is None else "varlen",
         q, k, v, softmax_scale, is_causal, (window_size_left, window_size_right), softcap, None,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=sequed_q, seqused_k=sequed_k,
         max_seqlen_q=0 if max_seqlen_q is None else max_seqlen_q,
-        max_seqlen_k=0 if max_seqlen_k is None else max_seqlen_k,
+        max_seqlen_k=0 if max_seqlen_k is None else max_seqlen_k, sm_margin=sm_margin,
     )  # fmt: skip
     call = checked(request, casts=False)[0]
     return passes.backward(call, out, softmax_lse, dout, (dq, dk, dv), None, deterministic)[-1]

@@ -10,9 +10,7 @@ from torch import Tensor
 
 import flash_ck
 from flash_attn_3 import _cache
-from flash_attn_3._chunks import Tokens, band
 from flash_attn_3._passes import _flash_attn_backward, _flash_attn_forward, with_split_buffers
-from flash_attn_3._refusals import refuse
 from flash_ck import checks
 from flash_ck.call import DENSE
 from flash_ck.checks import Descale, Window
@@ -50,11 +48,10 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """See `flash_ck.flash_attn_func`. `return_attn_probs` gives (out, lse)."""
-    refuse(sm_margin=sm_margin, qv=qv)
     return flash_ck.flash_attn_func(
         q, k, v, 0.0, softmax_scale, causal, softcap=softcap, deterministic=deterministic, return_lse=return_attn_probs,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, num_splits=num_splits,
-        **band(window_size, attention_chunk, Tokens("q", q), Tokens("k", k)),
+        window_size=window_size, attention_chunk=attention_chunk, sm_margin=sm_margin, qv=qv,
     )  # fmt: skip
 
 
@@ -114,13 +111,11 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """See `flash_ck.flash_attn_varlen_func`. `return_attn_probs` gives (out, lse)."""
-    refuse(sm_margin=sm_margin, qv=qv)
-    queries, keys = Tokens("q", q, cu_seqlens_q, seqused_q), Tokens("k", k, cu_seqlens_k, seqused_k)
     return flash_ck.flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0, softmax_scale, causal,
         softcap=softcap, deterministic=deterministic, return_lse=return_attn_probs, num_splits=num_splits,
         seqused_q=seqused_q, seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        **band(window_size, attention_chunk, queries, keys),
+        window_size=window_size, attention_chunk=attention_chunk, sm_margin=sm_margin, qv=qv,
     )  # fmt: skip
 
 
@@ -160,11 +155,11 @@ def flash_attn_with_kvcache(
 
     `return_softmax_lse` gives out, the LSE and two empty tensors.
     """
-    refuse(sm_margin=sm_margin, qv=qv, cu_seqlens_k_new=cu_seqlens_k_new)
-    cache = _cache.Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table)
-    new = _cache.Append(k, v, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved)
     result = _cache.attend(
-        Tokens("q", q, cu_seqlens_q), max_seqlen_q, cache, new, window_size, attention_chunk,
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad, page_table=page_table, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q,
+        cu_seqlens_k_new=cu_seqlens_k_new, rotary_seqlens=rotary_seqlens, rotary_interleaved=rotary_interleaved,
+        window_size=window_size, attention_chunk=attention_chunk, sm_margin=sm_margin, qv=qv,
         softmax_scale=softmax_scale, causal=causal, softcap=softcap, num_splits=num_splits,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, return_lse=return_softmax_lse,
     )  # fmt: skip
@@ -210,6 +205,5 @@ def get_scheduler_metadata(
     sm_margin: int = 0,
 ) -> Tensor:
     """A tensor that nothing reads: flash_ck's kernels schedule their work from the lengths."""
-    refuse(sm_margin=sm_margin, cu_seqlens_k_new=cu_seqlens_k_new)
     checks.axes("cache_seqlens", cache_seqlens, ("batch",))
     return cache_seqlens.new_zeros(1, dtype=torch.int32)
