@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-__all__ = ["dtensor", "flex", "sdpa", "transformers"]
+__all__ = ["dtensor", "flash_mla", "flex", "sdpa", "transformers"]
 
 
 def __getattr__(name: str) -> ModuleType:

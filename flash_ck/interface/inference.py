@@ -13,6 +13,7 @@ from flash_ck.interface.dispatch import checked
 from flash_ck.ops import attention, library
 
 New = tuple[Any, Any, Any, Any, Any, Any]  # k, v, rotary_cos, rotary_sin, cu_seqlens_k_new and rotary_seqlens
+NOTHING_NEW: New = (None,) * 6
 
 
 def on_cache(request: Request, new: New, interleaved: bool, with_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -25,7 +26,7 @@ def on_cache(request: Request, new: New, interleaved: bool, with_lse: bool) -> t
             raise ValueError("rotary_cos and rotary_sin need new keys to rotate, but k is None")
         if offsets is not None:
             raise ValueError("cu_seqlens_k_new needs new keys, but k is None")
-        return attend(call, observed, with_lse)
+        return _attend(call, observed, with_lse)
     k, v, cos, sin, offsets, starts = new = _check_append(call, *new)
     if observed or not library.are_plain(new):
         library.prepare_to_write(call.k, call.v)
@@ -38,7 +39,7 @@ def on_cache(request: Request, new: New, interleaved: bool, with_lse: bool) -> t
 
 def unified(request: Request, out: Tensor | None, with_lse: bool = False) -> Any:
     call, observed = checked(request, _check_unified)
-    out, lse = attend(call, observed, with_lse) if out is None else (out, _attend_into(call, out, observed, with_lse))
+    out, lse = _attend(call, observed, with_lse) if out is None else (out, _attend_into(call, out, observed, with_lse))
     return (out, lse) if with_lse else out
 
 
@@ -70,7 +71,7 @@ def _attend_into(call: Attention, out: Tensor, observed: bool, with_lse: bool) -
     return lse
 
 
-def attend(call: Attention, observed: bool, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+def _attend(call: Attention, observed: bool, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     if observed:
         with torch.no_grad():
             return attention.forward(call, False, False, False)[:2]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from flash_ck.integrations._vllm import constants
+from flash_ck.integrations import _constants
 
 
 @dataclass
@@ -22,13 +22,13 @@ class Step:
     query_start_loc: Tensor
     seq_lens: Tensor  # with the new tokens
     block_table: Tensor
-    slot_mapping: Tensor
+    slot_mapping: Tensor | None  # MLA keeps it elsewhere
     causal: bool
 
 
 def token_by_token(step: Step, block_size: int) -> Step:
     """The same causal step, with each token as a request that decodes. Nothing is read on the host."""
-    starts = constants.arange(step.num_actual_tokens + 1, step.seq_lens.device)
+    starts = _constants.arange(step.num_actual_tokens + 1, step.seq_lens.device)
     tokens, ends = starts[:-1], step.query_start_loc[1:]
     requests = torch.searchsorted(ends, tokens, right=True).clamp_(max=len(ends) - 1)
     later_tokens = ends[requests] - 1 - tokens  # negative for the padding after the last request
