@@ -6,7 +6,7 @@ It lies outside the package, so that a server which does not choose that backend
 from typing import Any
 
 _NAME = "FLASH_CK"
-_BACKEND = "flash_ck.integrations._vllm.backend.FlashCKBackend"
+_BACKEND = "flash_ck.integrations._vllm.Backend"
 
 
 def register() -> Any:

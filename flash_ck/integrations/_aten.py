@@ -1,4 +1,7 @@
-"""Kernels for the aten ops behind PyTorch's flash backend. Their `is_causal` is bottom-right, as flash_attn's is."""
+"""Kernels for the aten ops behind PyTorch's flash backend, and for wide heads behind its memory-efficient one.
+
+The flash ops' `is_causal` is bottom-right, as flash_attn's is. The others' is top-left.
+"""
 
 import functools
 import warnings
@@ -6,15 +9,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from flash_ck.call import Attention
+from flash_ck.call import Attention, check_backward
 from flash_ck.interface import passes
+from flash_ck.ops import attention
 
 # A compiled graph checks each result against the op's meta kernel, which lays the seed out differently on ROCm.
 _SEED_IN_TWO = torch.version.hip is not None
 # The backward op is not told of a debug mask, so an offset of this shape tells it whose dropout to repeat.
 _PYTORCHS_OFFSET = (1, 1)
+_FLASH_HEAD_DIM = 256  # on NVIDIA, PyTorch gives wider heads to its memory-efficient backend
+_LSE_MULTIPLE = 1 if torch.version.hip else 32  # of the queries in that backend's LSE
 
 
 class _NotServed(ValueError):
@@ -38,9 +45,10 @@ def _call_of(q: Tensor, *arguments: Any, **keywords: Any) -> Attention:
     if q.is_cuda and not _has_kernels(q.device):
         raise _NotServed(f"flash_ck has no kernels for {q.device}")
     try:
-        return passes.call_of(q, *arguments, **keywords)
+        check_backward(call := passes.call_of(q, *arguments, **keywords))  # so that both passes are served, or neither
     except (TypeError, ValueError) as error:
         raise _NotServed(str(error)) from None
+    return call
 
 
 def _forward(
@@ -128,11 +136,68 @@ def _sdpa_backward(*arguments: Any, scale: float | None = None) -> tuple[Tensor,
     return tuple(gradient.transpose(1, 2) for gradient in gradients)
 
 
+def _efficient_call(
+    inputs: tuple[Tensor, ...], bias: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None
+) -> Attention:
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    if max(q.shape[-1], v.shape[-1]) <= _FLASH_HEAD_DIM or dropout_p:
+        raise _NotServed(f"flash_ck takes this op only for head dims above {_FLASH_HEAD_DIM}, without dropout")
+    return _call_of(q, k, v, (0.0, scale, is_causal, None, None, 0.0, None), diagonal="top_left", bias=bias)
+
+
+def _efficient_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    out, lse, _, _ = passes.forward(_efficient_call((query, key, value), attn_bias, dropout_p, is_causal, scale))
+    if not compute_log_sumexp:
+        lse = lse.new_empty(*lse.shape[:2], 0)
+    elif padding := -lse.shape[-1] % _LSE_MULTIPLE:
+        lse = F.pad(lse, (0, padding), value=torch.inf)
+    return out.transpose(1, 2), lse, *(torch.empty((), dtype=torch.int64, device="cpu") for _ in range(2))
+
+
+def _efficient_backward(
+    dout: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    seed: Tensor,
+    offset: Tensor,
+    dropout_p: float,
+    needed: list[bool],
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Tensor | None, ...]:
+    call = _efficient_call((query, key, value), attn_bias, dropout_p, is_causal, scale)
+    if dout is None:
+        raise _NotServed("the backward pass needs a gradient")
+    out, lse, dout = out.transpose(1, 2), lse[..., : query.shape[2]], dout.transpose(1, 2)
+    passes.check_results(call, out, lse, dout)
+    *gradients, dbias, _ = attention.run_backward(call, out, lse, dout, None, False, needed[3], with_delta=False)
+    if dbias is not None and (padding := -dbias.shape[-1] % 16):  # as the op's meta kernel lays it out
+        dbias = F.pad(dbias, (0, padding))[..., :-padding]
+    return *(gradient.transpose(1, 2) for gradient in gradients), dbias  # type: ignore[union-attr]
+
+
 _KERNELS: dict[str, Callable[..., Any]] = {
     "_flash_attention_forward": _forward,
     "_flash_attention_backward": _backward,
     "_scaled_dot_product_flash_attention": _sdpa_forward,
     "_scaled_dot_product_flash_attention_backward": _sdpa_backward,
+    "_scaled_dot_product_efficient_attention": _efficient_forward,
+    "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
 }
 
 
@@ -152,7 +217,7 @@ def _or_pytorchs(ours: Callable[..., Any], pytorchs: Any) -> Callable[..., Any]:
 
 
 class Override:
-    """Stands in for PyTorch's flash kernels, for the calls that flash_ck can serve, until it is removed."""
+    """Stands in for PyTorch's kernels, for the calls that flash_ck can serve, until it is removed."""
 
     def __init__(self, dispatch_key: str = "CUDA") -> None:
         self._library: torch.library.Library | None = torch.library.Library("aten", "IMPL", dispatch_key)

@@ -28,7 +28,10 @@ def register() -> None:
 
 
 def activate() -> None:
-    """Serves what it can of the GPU calls that PyTorch gives its flash backend, until that backend is restored."""
+    """Serves what it can of the GPU calls that PyTorch gives its flash backend, until that backend is restored.
+
+    Of the memory-efficient backend's calls, it serves those with head dims above 256.
+    """
     register()
     attention.activate_flash_attention_impl(_NAME)
 

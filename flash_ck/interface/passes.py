@@ -28,6 +28,8 @@ def call_of(
     leftpad_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
     num_splits: int = 0,
+    diagonal: str = "bottom_right",
+    bias: Tensor | None = None,
 ) -> Attention:
     """Checked, but with no seed for dropout yet. Autocast does not apply, so both passes see the same dtypes."""
     dropout_p, scale, causal, left, right, softcap, alibi_slopes = options
@@ -38,6 +40,7 @@ def call_of(
         "varlen" if lengths else "dense", q, k, v, scale, causal, (left, right), softcap, alibi_slopes, dropout_p,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
         seqused_k=seqused_k, leftpad_k=leftpad_k, block_table=block_table, num_splits=num_splits,
+        diagonal=diagonal, bias=bias,
     )  # fmt: skip
     return checked(request, casts=False)[0]
 
@@ -63,6 +66,15 @@ def forward(
     return out, lse, random_bytes, q.new_empty(2, dtype=torch.int64) if call.rng_state is None else call.rng_state
 
 
+def check_results(call: Attention, out: Tensor, lse: Tensor, dout: Tensor) -> None:
+    """Those that a caller hands to the backward pass."""
+    q = call.q
+    checks.tensor("k", call.k, checks.FLOAT_OR_DOUBLE, q.device)
+    for name, tensor in (("out", out), ("dout", dout)):
+        checks.shaped(name, tensor, (q.dtype,), q.device, (*q.shape[:-1], call.v.shape[-1]))
+    checks.shaped("softmax_lse", lse, (checks.lse_dtype(q),), q.device, checks.lse_shape(q))
+
+
 def backward(
     call: Attention,
     out: Tensor,
@@ -74,10 +86,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dq, dk, dv and delta. It trusts `out` and `lse`, which may come from more keys than the call has."""
     q, inputs = call.q, (call.q, call.k, call.v)
-    checks.tensor("k", call.k, checks.FLOAT_OR_DOUBLE, q.device)
-    for name, tensor in (("out", out), ("dout", dout)):
-        checks.shaped(name, tensor, (q.dtype,), q.device, (*q.shape[:-1], call.v.shape[-1]))
-    checks.shaped("softmax_lse", lse, (checks.lse_dtype(q),), q.device, checks.lse_shape(q))
+    check_results(call, out, lse, dout)
     buffers: Any = tuple(x.new_empty(x.shape) if dx is None else dx for x, dx in zip(inputs, into, strict=True))
     for name, x, dx in zip(("dq", "dk", "dv"), inputs, buffers, strict=True):
         checks.shaped(name, dx, (x.dtype,), x.device, x.shape)

@@ -14,6 +14,9 @@ CONFIGS = {
     "gemma2": lambda: transformers.Gemma2Config(
         **SIZES, sliding_window=5, attn_logit_softcapping=1.0, query_pre_attn_scalar=16
     ),
+    "gemma4": lambda: transformers.Gemma4TextConfig(
+        **SIZES, sliding_window=5, layer_types=["sliding_attention", "full_attention"], hidden_size_per_layer_input=0
+    ),  # whose second layer has a head dim of 512
     "gpt_oss": lambda: transformers.GptOssConfig(
         **SIZES, sliding_window=5, num_local_experts=2, num_experts_per_tok=2, experts_implementation="eager"
     ),

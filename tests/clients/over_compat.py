@@ -14,7 +14,7 @@ if device == "cpu":  # transformers wants to see a GPU, the first time that it a
         assert import_utils.is_flash_attn_2_available() and import_utils.is_flash_attn_3_available()
 
 for version in (2, 3):
-    for name in ("llama", "mistral", "gemma2"):
+    for name in ("llama", "mistral", "gemma2", "gemma4"):
         with mock.patch.object(flash_ck.backends, "select", wraps=flash_ck.backends.select) as select:
             models.assert_as_good_as_eager(name, f"flash_attention_{version}", device)
         assert select.called

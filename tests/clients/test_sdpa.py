@@ -1,5 +1,6 @@
 """The function in SDPA's image, and flash_ck as PyTorch's flash backend."""
 
+import contextlib
 import inspect
 
 import pytest
@@ -113,6 +114,27 @@ def test_the_aten_ops_train(backend, dropout_p):
     assert len(backend.calls) == 2
 
 
+@pytest.mark.parametrize("biased", [False, True])
+def test_the_efficient_ops_train_wide_heads(backend, biased):
+    def attend(q, k, v, causal, diagonal, bias=None):
+        inputs = (*(x.transpose(1, 2) for x in (q, k, v)), bias if bias is None else bias.expand(1, 2, -1, -1))
+        out, lse, *_ = efficient(*inputs, True, 0.0, causal)
+        on_meta = efficient(*(x if x is None else x.to("meta") for x in inputs), True, 0.0, causal)
+        assert [(x.shape, x.stride()) for x in (out, lse)] == [(x.shape, x.stride()) for x in on_meta[:2]]
+        return out.transpose(1, 2), lse[..., :70]
+
+    efficient, bias = torch.ops.aten._scaled_dot_product_efficient_attention, backend.randn(70, 150) if biased else None
+    override = _aten.Override("CUDA" if backend.is_gpu else "CPU")
+    try:
+        verify(backend, *backend.qkv(1, 70, 150, d=512), attend, causal=True, diagonal="top_left", bias=bias)
+        narrow = backend.randn(1, 2, 16, 256)
+        with contextlib.nullcontext() if backend.is_gpu else pytest.raises(ValueError, match="above 256"):
+            efficient(narrow, narrow, narrow, None, False)  # PyTorch has no kernel for the CPU to fall back on
+    finally:
+        override.remove()
+    assert len(backend.calls) == 1
+
+
 @pytest.fixture
 def pytorchs_flash_ops(backend):
     """On the CPU, where PyTorch has no kernels for them, plain attention stands in. Its dropout follows its seed."""
@@ -140,19 +162,19 @@ def pytorchs_flash_ops(backend):
 
 @needs_activation
 @pytest.mark.parametrize("dropout_p", [0.0, 0.5])
-@pytest.mark.parametrize("beyond", ["head dim 512", "a debug mask"])
+@pytest.mark.parametrize("beyond", ["head dim 520", "a debug mask"])
 def test_what_we_cannot_serve_stays_pytorchs(backend, pytorchs_flash_ops, beyond, dropout_p):
-    if backend.is_gpu and beyond == "head dim 512" and not torch.version.hip:
+    if backend.is_gpu and beyond == "head dim 520" and not torch.version.hip:
         pytest.skip("PyTorch's flash kernels take this head dim only on ROCm")
     if backend.is_gpu and beyond == "a debug mask" and not dropout_p:
         pytest.skip("PyTorch's flash kernels may want dropout with a debug mask")
-    inputs = [backend.randn(1, 2, 16, 512 if beyond == "head dim 512" else 64).requires_grad_() for _ in range(3)]
+    inputs = [backend.randn(1, 2, 16, 520 if beyond == "head dim 520" else 64).requires_grad_() for _ in range(3)]
 
     def train():
         torch.manual_seed(1)
         out = torch.ops.aten._scaled_dot_product_flash_attention(*inputs, dropout_p, False, beyond == "a debug mask")[0]
         # Without dropout, either library's backward pass can follow a debug mask.
-        return out, torch.autograd.grad(out.sum(), inputs) if dropout_p or beyond == "head dim 512" else None
+        return out, torch.autograd.grad(out.sum(), inputs) if dropout_p or beyond == "head dim 520" else None
 
     expected, override = train(), _aten.Override("CUDA" if backend.is_gpu else "CPU")
     try:
@@ -211,7 +233,8 @@ def test_activation_can_be_undone():
 @pytest.mark.gpu
 @needs_activation
 @pytest.mark.parametrize("compiled", [False, True])
-def test_one_line_moves_sdpa_over(backend, compiled):
+@pytest.mark.parametrize(("kv_heads", "d"), [(2, 64), (4, 512)])
+def test_one_line_moves_sdpa_over(backend, compiled, kv_heads, d):
     def stock(q, k, v):
         return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, enable_gqa=True)
 
@@ -222,6 +245,6 @@ def test_one_line_moves_sdpa_over(backend, compiled):
 
     sdpa.activate()
     try:
-        verify(backend, *backend.qkv(2, 200, 200, 4, 2), attend, causal=True)
+        verify(backend, *backend.qkv(2, 200, 200, 4, kv_heads, d), attend, causal=True)
     finally:
         attention.restore_flash_attention_impl()

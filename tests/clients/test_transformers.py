@@ -69,6 +69,31 @@ def test_the_usual_masks_are_never_built(calls):
     assert packed.attn_mask is None and packed.cu_seqlens_q.tolist() == [0, 8, 12]
 
 
+def test_gemma_4_has_wide_heads(calls):
+    pair("gemma4")[0](**models.inputs("plain"))
+    assert [call.q.shape[-1] for call in calls] == [64, 512]
+
+
+@pytest.mark.parametrize("kind", ["plain", "left"])
+def test_deepseek_v32_decodes_by_its_lists(calls, kind):
+    sizes = {name: models.SIZES[name] for name in models.SIZES.keys() - {"head_dim", "num_key_value_heads"}}
+    sizes |= {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "first_k_dense_replace": 2}
+    config = transformers.DeepseekV32Config(**sizes, index_topk=5, index_n_heads=16)
+    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    assert_same(
+        *(models.build(config, name).generate(**models.inputs(kind), **options).logits for name in ("ck", "eager"))
+    )
+    assert [call.indices is not None for call in calls] == [False] * 2 + [True] * 4
+
+
+def test_a_key_that_a_model_lists_twice_counts_once():
+    q, (k, v), indices = torch.randn(1, 2, 1, 8), torch.randn(2, 1, 2, 9, 8), torch.tensor([[[7, 2, 7, -1, 9]]])
+    out, _ = transformers.AttentionInterface()["ck"](torch.nn.Module(), q, k, v, None, indices=indices)
+    assert_same(
+        out, torch.nn.functional.scaled_dot_product_attention(q, k[:, :, [2, 7]], v[:, :, [2, 7]]).transpose(1, 2)
+    )
+
+
 def test_packed_lengths_as_keywords():
     (ours, eager), batch, ends = pair("llama"), models.inputs("packed"), torch.tensor([0, 8, 12])
     lengths = {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": 8, "max_length_k": torch.tensor(8)}

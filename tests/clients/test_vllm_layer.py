@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from flash_ck.integrations._vllm.cache import Cache
+from flash_ck.integrations._vllm.cache import Cache, LatentCache
 from flash_ck.integrations._vllm.layer import Layer
 from flash_ck.integrations._vllm.step import Step
 from flash_ck.integrations._vllm.warm_up import Shape, warm_up
@@ -56,6 +56,10 @@ def step_of(backend, queries, keys, tokens, requests, causal=True):
 def fill(backend, cache, k, v, keys, descales=(None, None)):
     slots = step_of(backend, keys, keys, sum(keys), 4).slot_mapping
     cache.store(*(packed(x, [0] * len(keys), keys, sum(keys)) for x in (k, v)), slots, *descales)
+
+
+def kernels(solutions):
+    return {kernel.source for solution in solutions for kernel in variants.launched_by(solution)}
 
 
 def assert_right(backend, out, q, k, v, queries, keys, **options):
@@ -119,6 +123,16 @@ def test_every_feature_over_an_fp8_cache_with_narrower_values(backend):
     )  # fmt: skip
 
 
+@pytest.mark.parametrize("rotary", [64, 0])
+def test_a_latent_cache(backend, rotary):
+    (queries, keys), (q, k, _) = ([3, 1], [70, 150]), backend.qkv(2, 3, 150, HEADS, 1, 512 + rotary)
+    cache = LatentCache(k.new_full((BLOCKS, BLOCK, 512 + rotary), math.nan), 512)
+    fill(backend, cache, k[..., :512], k[..., 512:], keys)
+    out = q.new_empty(4, HEADS, 512)
+    Layer(0.05).attend(packed(q, [0, 0], queries, 4), cache, out, step_of(backend, queries, keys, 4, 4), None, None)
+    assert_right(backend, out, q, k, k[..., :512], queries, keys, softmax_scale=0.05, causal=True)
+
+
 @pytest.mark.parametrize("window", [None, 9])
 def test_an_encoder(backend, window):
     lengths, (q, k, v) = [70, 1, 37], backend.qkv(3, 70, 70, HEADS, KV_HEADS)
@@ -175,9 +189,6 @@ def test_one_step_serves_whatever_its_buffers_are_refilled_with(backend):
 
 @pytest.mark.parametrize("num_splits", [0, 1])
 def test_no_step_needs_a_kernel_that_the_warm_up_has_not_launched(backend, num_splits):
-    def kernels(solutions):
-        return {kernel.source for solution in solutions for kernel in variants.launched_by(solution)}
-
     layer, (cache, _) = Layer(0.2, num_splits=num_splits), empty_cache(backend)
     with backend.record() as warmed:
         warm_up(layer, Shape(HEADS, KV_HEADS, DIM, DIM, torch.bfloat16, None, BLOCK), 150, backend.device)
@@ -189,4 +200,15 @@ def test_no_step_needs_a_kernel_that_the_warm_up_has_not_launched(backend, num_s
                 q = backend.randn(sum(queries), HEADS, DIM)
                 step = replace(step, max_seq_len=longest, block_table=table)
                 layer.attend(q, cache, torch.empty_like(q), step, None, None)
+    assert served and kernels(served) <= kernels(warmed)
+
+
+def test_an_encoders_warm_up_covers_many_short_sequences(backend):
+    with backend.record() as warmed:
+        warm_up(Layer(0.2), Shape(HEADS, KV_HEADS, DIM, DIM, torch.bfloat16, None, None), 1, backend.device)
+    with backend.record() as served:
+        for length in (5, 40, 100):
+            q, k, v = (x[0] for x in backend.qkv(1, length, length, HEADS, KV_HEADS))
+            offsets = backend.index([0] + [length] * 1000)
+            Layer(0.2).encode(q, k, v, torch.empty_like(q), Step(length, length, length, offsets, *[None] * 3, False))
     assert served and kernels(served) <= kernels(warmed)

@@ -28,9 +28,16 @@ CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZES),
     "window and softcap": lambda: transformers.Gemma2Config(**SIZES, **SLIDING, attn_logit_softcapping=1.0),
     "window and sinks": lambda: transformers.GraniteSWAConfig(**SIZES, **SLIDING, attention_multiplier=0.1),
+    "head dim 512": lambda: transformers.LlamaConfig(**SIZES | {"head_dim": 512, "num_attention_heads": 2}),
     "alibi": lambda: transformers.BloomConfig(vocab_size=100, hidden_size=128, n_head=2, initializer_range=0.1),
 }
 TOKEN_BUDGET = 32  # of one step, so the longer prompts are cut
+
+
+def deepseek(**changes):
+    sizes = {name: SIZES[name] for name in SIZES.keys() - {"head_dim", "num_key_value_heads"}}
+    sizes |= {"num_key_value_heads": 4, "q_lora_rank": 32, "first_k_dense_replace": 2}
+    return transformers.DeepseekV3Config(**sizes | changes)
 
 
 def prompts(*lengths):
@@ -119,6 +126,26 @@ def test_an_fp8_cache_whose_blocks_are_laid_out_by_head(backend, tmp_path, monke
     assert cache.dtype == torch.float8_e4m3fn and cache.stride(2) > cache.stride(1)
 
 
+def test_mla(backend, tmp_path, monkeypatch):
+    """Requests of up to 8 tokens read the latents, and the others expand them, the cached ones included."""
+    monkeypatch.setattr("flash_ck.integrations._vllm.mla.FlashCKMLAMetadataBuilder.reorder_batch_threshold", 8)
+    references, given = save(deepseek(), tmp_path), prompts(3, 70, 20)
+    with engine(tmp_path) as llm:
+        backend.calls.clear()
+        generate_and_compare(llm, references, given)
+        (result,) = generate_and_compare(llm, references, [given[1][:66] + given[0]], new_tokens=2)
+        assert result.num_cached_tokens == 64
+    kinds = {(call.q.shape[-1], call.v.data_ptr() == call.k.data_ptr(), call.window_right) for call in backend.calls}
+    assert kinds == {(576, True, 0), (192, False, 0), (192, False, -1)}
+
+
+def test_mla_in_an_fp8_cache(backend, tmp_path):
+    references = save(deepseek(), tmp_path)
+    with engine(tmp_path, kv_cache_dtype="fp8") as llm:
+        generate_and_compare(llm, references, prompts(3, 40), cache=Fp8Cache)
+    assert backend.calls[-1].k.dtype == torch.float8_e4m3fn
+
+
 def test_speculative_tokens(query_counts, tmp_path):
     """The model drafts for itself."""
     references = save(CONFIGS["llama"](), tmp_path)
@@ -146,13 +173,13 @@ def test_an_encoder(query_counts, tmp_path):
 @pytest.mark.parametrize(
     ("config", "options", "reason"),
     [
-        (lambda: transformers.LlamaConfig(**SIZES | {"head_dim": 512}), {}, "head_size not supported"),
+        (lambda: transformers.LlamaConfig(**SIZES | {"head_dim": 520}), {}, "head_size not supported"),
         (lambda: transformers.LlamaConfig(**SIZES | {"head_dim": 24}), {"kv_cache_dtype": "fp8"}, "multiples of 16"),
         (CONFIGS["llama"], {"dtype": "float32"}, "'dtype not supported"),
         (CONFIGS["llama"], {"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported.*got fp8_e5m2"),
-        (lambda: transformers.DeepseekV2Config(**SIZES, first_k_dense_replace=2), {}, "MLA not supported"),
+        (lambda: deepseek(kv_lora_rank=1024), {}, "up to 576, got 1088"),
     ],
-    ids=["head dim 512", "narrow fp8 rows", "fp32", "e5m2", "MLA"],
+    ids=["head dim 520", "narrow fp8 rows", "fp32", "e5m2", "wide MLA"],
 )
 def test_what_is_lacking_is_refused_at_start_up(config, options, reason, tmp_path):
     config = config()

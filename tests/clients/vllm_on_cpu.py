@@ -21,6 +21,7 @@ os.environ |= {
 
 import torch
 import vllm
+from vllm.config import get_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
@@ -49,7 +50,27 @@ def _chosen_backend(selected_backend, attn_selector_config, num_heads=None):
     return selected_backend.get_path()
 
 
+def _chosen_prefill(selector_config):
+    return get_current_vllm_config().attention_config.mla_prefill_backend.get_class()
+
+
+def _keeping_the_schedule(update):
+    """For MLA, the CPU's platform turns chunked prefill and prefix caching off."""
+
+    def keeping(config):
+        scheduler, cache = config.scheduler_config, config.cache_config
+        kept = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
+        update(config)
+        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching = kept
+
+    return keeping
+
+
 type(current_platform).get_attn_backend_cls = staticmethod(_chosen_backend)
+type(current_platform).get_mla_prefill_backend_cls = staticmethod(_chosen_prefill)
+type(current_platform).check_and_update_config = staticmethod(
+    _keeping_the_schedule(current_platform.check_and_update_config)
+)
 # vLLM would start a process for each architecture, to keep CUDA out of this one, and each would import vLLM anew.
 registry._run_in_subprocess = lambda function: function()
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ck import flash_attn_func, flash_attn_varlen_func
+from flash_ck import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from flash_ck.integrations._transformers import batching, packing, refusal
 from flash_ck.integrations._transformers.lazy_mask import LazyMask
 from flash_ck.integrations._transformers.pattern import Pattern
-from flash_ck.limits import MAX_HEAD_DIM
+from flash_ck.limits import MAX_FORWARD_HEAD_DIM, MAX_HEAD_DIM
 
 # A model passes on all of its own keywords, most of which are not about attention. These are, and cannot be honoured.
 _REFUSED = ("output_attentions", "head_mask", "block_indices")
@@ -44,8 +44,8 @@ def attention(
         if name in kwargs and kwargs[name] is not None and kwargs[name] is not False:
             raise refusal(name)
     (batch, _, queries, head_dim), (_, _, keys, value_dim) = query.shape, value.shape
-    if head_dim > MAX_HEAD_DIM or value_dim > MAX_HEAD_DIM:
-        raise refusal(f"a head dim above {MAX_HEAD_DIM}")
+    if head_dim > MAX_FORWARD_HEAD_DIM or value_dim > MAX_HEAD_DIM:
+        raise refusal(f"a head dim above {MAX_FORWARD_HEAD_DIM}, or above {MAX_HEAD_DIM} for the values")
     if kwargs.get("cache") is not None:
         if dropout or not _is_usual(attention_mask) or any(x is not None for x in (position_bias, indices, sinks)):
             raise refusal("continuous batching with dropout, or with a mask, bias or sinks that the model computes")
@@ -67,12 +67,18 @@ def attention(
         else:
             pattern.irregular = whole
     pattern, lengths = packing.separate(module, pattern, position_ids, cu_seq_lens_q, cu_seq_lens_k)
-    if indices is not None:
-        pattern = _with_only(indices, pattern)
+    if indices is not None and (dropout or not _are_few(indices, keys) or _trains(query, key, value, bias, s_aux)):
+        pattern, indices = _with_only(indices, pattern), None
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     window, attn_mask, live_keys = pattern.window, pattern.attn_mask, pattern.live_keys
-    if lengths is not None and bias is None and attn_mask is None and live_keys is None:
+    if indices is not None:
+        out, lse = flash_attn_with_kvcache(
+            q, k, v, cache_seqlens=live_keys, softmax_scale=scaling, window_size=window, softcap=softcap or 0.0,
+            return_lse=True, bias=bias, attn_mask=attn_mask, learnable_sink=s_aux, indices=_each_once(indices),
+            mask_mod=packing.same_document(pattern, lengths),
+        )  # fmt: skip
+    elif lengths is not None and bias is None and attn_mask is None and live_keys is None:
         out, lse = _attend_packed(
             q, k, v, lengths, (max_length_q, max_length_k), dropout_p=dropout, softmax_scale=scaling,
             window_size=window, softcap=softcap, deterministic=bool(deterministic), learnable_sink=s_aux,
@@ -121,6 +127,22 @@ def _pattern_of_layer(
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     reach = -1 if sliding_window is None else sliding_window - 1
     return Pattern(shape, (reach, 0 if causal else reach), padding=None if padding is None else padding[:, None, None])
+
+
+def _are_few(indices: Tensor, keys: int) -> bool:
+    """Whether the heads share lists that read fewer rows than a mask would, as when a long sequence decodes."""
+    return indices.dim() == 3 and indices.shape[1] * indices.shape[2] < keys
+
+
+def _trains(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+
+
+def _each_once(indices: Tensor) -> Tensor:
+    """A model's lists are sets, and ours count a key as often as it is listed."""
+    indices = indices.sort().values
+    indices[..., 1:].masked_fill_(indices[..., 1:] == indices[..., :-1], -1)
+    return indices
 
 
 def _with_only(indices: Tensor, pattern: Pattern) -> Pattern:

@@ -1,4 +1,4 @@
-"""What the backend tells vLLM that it serves. vLLM refuses the rest, MLA included, as it builds the model."""
+"""What the backend tells vLLM that it serves. vLLM refuses the rest as it builds the model."""
 
 from typing import Any, ClassVar
 
@@ -11,14 +11,29 @@ from flash_ck.integrations._vllm.refusals import FP8_CACHES, refusal
 from flash_ck.limits import MAX_HEAD_DIM
 
 
-class FlashCKBackend(AttentionBackend):
+class Common(AttentionBackend):
+    """What holds with MLA and without."""
+
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16]
     supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", *FP8_CACHES]
-    forward_includes_kv_cache_update = False
 
     @staticmethod
     def get_name() -> str:
         return "FLASH_CK"
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        # The kernels take any, but vLLM may give a layer the least that is declared, and small pages are slow.
+        return [MultipleOf(16)]
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        """AMD's start at 9, and do not tell gfx90a from gfx908. An unknown GPU is refused when kernels are built."""
+        return capability.major >= 8
+
+
+class FlashCKBackend(Common):
+    forward_includes_kv_cache_update = False
 
     @staticmethod
     def get_impl_cls() -> type[FlashCKImpl]:
@@ -27,11 +42,6 @@ class FlashCKBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[FlashCKMetadataBuilder]:
         return FlashCKMetadataBuilder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
-        # The kernels take any, but vLLM may give a layer the least that is declared, and small pages are slow.
-        return [MultipleOf(16)]
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
@@ -46,11 +56,6 @@ class FlashCKBackend(AttentionBackend):
     def supports_attn_type(cls, attn_type: str) -> bool:
         encoders = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_DECODER, *encoders)
-
-    @classmethod
-    def supports_compute_capability(cls, capability: Any) -> bool:
-        """AMD's start at 9, and do not tell gfx90a from gfx908. An unknown GPU is refused when kernels are built."""
-        return capability.major >= 8
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
