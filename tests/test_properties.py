@@ -35,6 +35,12 @@ QUICK_FAMILIES = {  # other tests compile most of their kernels
     "pages": Family(use="pages", group=2),
     "blocks": Family(group=2, tiles="long", mask="bool", blocks=True),
 }
+WIDE_FAMILIES = {
+    "training": Family(group=2, dims=(512, 512)),
+    "view": Family(use="pages", tiles="decode", group=8, dims=(576, 512), splits=True, latent="view", rotary=(8, True)),
+    "qv": Family(use="cache", tiles="short", group=4, dims=(64, 512), latent="qv", fp8="kv"),
+    "indexed": Family(use="cache", tiles="decode", group=4, splits=True, indexed=True, features=("alibi", "chunks")),
+}
 SETTINGS = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
 
@@ -98,6 +104,8 @@ def from_cache(q, k, v, seqused_k, new, rotary=None, page=None, leftpad=None, sp
     whole = (k.float(), v.float())
     expected = as_cache(*whole)
     caches = [x.to(k.dtype) for x in as_cache(*(x.index_put((rows, slots), torch.tensor(math.nan)) for x in whole))]
+    if layouts.is_view(k, v):
+        caches[1] = caches[0][..., : v.shape[-1]]
     starts = seqused_k - new + pads
     if new:
         options["k"], options["v"] = (x[rows, slots].to(k.dtype) for x in whole)
@@ -120,9 +128,20 @@ def inputs(host, case, fp8):
     options = case.options | {name: host.index(x, getattr(torch, case.index_dtype)) for name, x in case.used.items()}
     if case.shared_kv:
         tensors |= {name: tensors[name][:, :, :1].expand_as(tensors[name]) for name in "kv"}
+    if family.latent == "view":
+        tensors["v"] = tensors["k"][..., :dv].clone()
+    if family.indexed:
+        options["indices"] = torch.randint(-3, keys + 3, (batch, queries, case.topk)).to(
+            getattr(torch, case.index_dtype)
+        )
     for name in family.fp8:
         tensors[name] = (tensors[name] * 16).to(fp8)
         options[f"{name}_descale"] = (host.rand(batch, kv_heads) + 0.5) / 16
+    if family.latent == "qv":
+        options["qv"] = (host.randn(batch, queries, heads, dv) * (16 if "q" in family.fp8 else 1)).to(
+            tensors["q"].dtype
+        )
+        options["v_descale"] = options.get("k_descale")
     if family.bias:
         options["bias"] = host.randn(*case.pairwise["bias"], dtype=getattr(torch, family.bias))
     if family.mask:
@@ -144,6 +163,7 @@ def check(backend, case):
     torch.default_generator.manual_seed(case.seed)
     tensors, options = inputs(host, case, backend.fp8)
     attend = from_cache if case.layout in ("cached", "paged") else getattr(layouts, case.layout)
+    attend = layouts.aliased(attend) if case.family.latent == "view" else attend
     passes = {"through_lse": case.through_lse} if case.family.use == "train" else {"train": ()}
     with mock.patch.object(
         flash_ck.backends, "select", lambda _: Poisoning(guarded, host.calls, contextlib.nullcontext)
@@ -177,6 +197,11 @@ def pytest_generate_tests(metafunc):
 @pytest.mark.parametrize("family", QUICK_FAMILIES)
 def test_a_few_cases(backend, family):
     check_a_few(backend, QUICK_FAMILIES[family], 10)
+
+
+@pytest.mark.parametrize("family", WIDE_FAMILIES)
+def test_a_few_wide_or_sparse_cases(backend, family):
+    check_a_few(backend, WIDE_FAMILIES[family], 3 if backend.has_kernels else 10)  # most cases need a new kernel
 
 
 @pytest.mark.parametrize("name", range(8))

@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from flash_ck.backends import kernels
+from flash_ck.limits import MAX_HEAD_DIM
 from flash_ck.rtc import Kernel, Problem, variants
 from flash_ck.rtc.pipelines import helpers
 from flash_ck.rtc.pipelines.features import FP8
@@ -44,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rotary-dim", "for append; default: 0", type=int, default=[0])
     add(
         "--features",
-        "sets of fields of flash_ck.rtc.Problem, such as: none dropout,alibi page_size=16,cache_dtype=float8_e4m3fn",
+        "sets of fields of flash_ck.rtc.Problem, such as: none dropout,alibi page_size=16,cache_dtype=float8_e4m3fn "
+        "shared_values,value_dim=512,indexed",
         type=_features,
         default=[{}],
     )
@@ -53,18 +55,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _kernels(op: str, given: dict[str, Any], target: str, options: argparse.Namespace) -> Iterator[Kernel]:
-    if op == "bwd" and (given.get("page_size") or given.get("cache_dtype", given["dtype"]) in FP8):
+    forward_only = any(map(given.get, ("page_size", "shared_values", "indexed"))) or given["head_dim"] > MAX_HEAD_DIM
+    if op == "bwd" and (forward_only or given.get("cache_dtype", given["dtype"]) in FP8):
         return  # these have no backward pass
     if op != "bwd":
         given = {name: value for name, value in given.items() if name not in ("deterministic", "bias_gradient")}
     problem = Problem(op="bwd" if op == "bwd" else "fwd", **given)
     if op == "append":
-        for rotary_dim, interleaved in itertools.product(options.rotary_dim, (False, True)):
+        widths = [(problem.head_dim, problem.value_dim)]
+        if problem.shared_values:  # as whole keys, and in two parts under `qv`
+            widths = [(problem.head_dim, 0), (problem.head_dim - problem.value_dim, problem.value_dim)]
+        for (head_dim, value_dim), rotary_dim, interleaved in itertools.product(
+            widths, options.rotary_dim, (False, True)
+        ):
+            if head_dim < max(rotary_dim, 1) and problem.shared_values:
+                continue
             yield helpers.append(
                 dtype=problem.dtype,
                 cache_dtype=problem.cache_dtype,
-                head_dim=problem.head_dim,
-                value_dim=problem.value_dim,
+                head_dim=head_dim,
+                value_dim=value_dim,
                 angle_dtype=problem.dtype if rotary_dim else None,
                 rotary_dim=rotary_dim,
                 interleaved=interleaved,

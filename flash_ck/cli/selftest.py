@@ -17,6 +17,8 @@ from flash_ck.backends.protocol import Append, Backend, Gradients
 from flash_ck.call import Attention
 from flash_ck.checks import lse_dtype, lse_shape, output_dtype
 from flash_ck.cli import device, info
+from flash_ck.limits import SCALED_GROUP, SCALED_HEAD_DIM, SCALED_VALUE_DIM
+from flash_ck.ops.overlap import is_leading_columns
 from flash_ck.rtc import Solution, pipelines
 from flash_ck.rtc.toolchain.kernel import dtype_name
 
@@ -78,6 +80,18 @@ def _cases(fp8: torch.dtype | None, long_keys: int) -> list[Case]:
             attention(queries, 128, block_table=table, **cached, **more), lambda x: x.view(-1, _PAGE, 2, 128)
         )
 
+    def latent(k: Tensor, **more: Any) -> Attention:
+        return Attention(random(_BATCH, 2, 16, SCALED_HEAD_DIM), k, k[..., :SCALED_VALUE_DIM], 0.05, **cached, **more)
+
+    latents, lists = (
+        random(_BATCH, _KEYS, 1, SCALED_HEAD_DIM),
+        torch.randint(-1, _KEYS, (_BATCH, 2, 200), generator=generator),
+    )
+    values, rotated = latents.split(SCALED_VALUE_DIM, -1)
+    scales = random(_BATCH, _KEYS, 1, SCALED_VALUE_DIM // SCALED_GROUP, dtype=torch.float32).abs() / 4 + 0.5
+    scaled = torch.cat(
+        [x.view(torch.uint8) for x in (values.to(torch.float8_e4m3fn), scales, rotated.contiguous())], -1
+    )
     cache, angles = attention(3, 64), random(_KEYS, 16, dtype=torch.float32)
     rotary: _Options = {"rotary_cos": angles.cos().bfloat16(), "rotary_sin": angles.sin().bfloat16(), "q": cache.q}
     cases = [
@@ -93,6 +107,14 @@ def _cases(fp8: torch.dtype | None, long_keys: int) -> list[Case]:
         Case("decode, paged", paged(2, num_splits=2)),
         Case("prefill, paged", paged(70)),
         Case("decode, fp8 cache", on_cache(attention(1, 128, **cached), lambda x: x.to(fp8 or torch.float8_e4m3fn))),
+        Case("d512 causal", attention(130, 512, window_right=0), backward=True),
+        Case("MLA, paged", latent(latents.view(-1, _PAGE, 1, SCALED_HEAD_DIM), block_table=table, num_splits=2)),
+        Case(
+            "MLA, qv", attention(2, 64, kv_heads=1, qv=random(_BATCH, 2, _HEADS, SCALED_VALUE_DIM))._replace(v=values)
+        ),
+        Case("MLA, indices", latent(latents, indices=lists)),
+        Case("MLA, indices, scaled rows", latent(scaled.view(torch.float8_e4m3fn), indices=lists, scaled_rows=True)),
+        Case("d128 indices", attention(2, 128, indices=lists, num_splits=2, **cached)),
         Case(
             "column-major values",
             (c := attention(290, 64))._replace(v=c.v.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)),
@@ -116,9 +138,11 @@ def _results(backend: Backend, case: Case, move: Callable[[Tensor], Tensor]) -> 
     fields: list[Any] = [move(value) if isinstance(value, Tensor) else value for value in case.call]
     call: Any = type(case.call)(*fields)
     q = call.q
-    if isinstance(call, Append):
+    if isinstance(case.call, Append):
         backend.append(call, rotated := torch.empty_like(q))
         return {"q": rotated, "k_cache": call.k_cache, "v_cache": call.v_cache}
+    if is_leading_columns(case.call.v, case.call.k):
+        call = call._replace(v=call.k[..., : call.v.size(-1)])
     out = q.new_empty(*q.shape[:-1], call.v.size(-1), dtype=output_dtype(q))
     lse = q.new_empty(2, *lse_shape(q), dtype=lse_dtype(q))
     backend.forward(call, out, lse, None)
@@ -136,7 +160,8 @@ def _check(backend: kernels.Kernels, case: Case) -> tuple[bool, str]:
     """Rounding leaves a right result about a third of an epsilon from the truth, in norm. The bound is one."""
     assert case.call.q is not None
     bound = case.eps or torch.finfo(case.call.q.dtype).eps
-    exact = _results(Blockwise(), case, lambda x: x.double() if x.is_floating_point() else x)
+    stays = case.call.k if getattr(case.call, "scaled_rows", False) else None  # its bytes are of three dtypes
+    exact = _results(Blockwise(), case, lambda x: x.double() if x.is_floating_point() and x is not stays else x)
     try:
         found = _results(backend, case, lambda x: x.to(backend.device.memory, copy=True))
         errors = {name: float((found[name].cpu().double() - x).norm() / x.norm()) / bound for name, x in exact.items()}

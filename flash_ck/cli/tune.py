@@ -13,6 +13,7 @@ from tqdm import tqdm
 import flash_ck
 from flash_ck.backends import kernels
 from flash_ck.cli import device, timing
+from flash_ck.limits import MAX_HEAD_DIM
 from flash_ck.rtc import Solution, tuning
 
 _AGREEMENT = 0.02  # of the norm: right 16-bit results differ by under half of it
@@ -37,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--head-dim", type=int, default=128)
     add("--value-dim", type=int, help="default: --head-dim")
     add("--page-size", type=int, help="read a paged cache; forward only")
+    add("--shared-values", action="store_true", help="MLA: v is a view of k's leading columns; forward only")
+    add("--topk", type=int, help="give each query `indices` of so many keys; forward only")
     add("--causal", action="store_true")
     add("--window", type=int, default=-1, help="how many keys to the left are visible")
     add("--dropout", type=float, default=0.0)
@@ -62,9 +65,18 @@ def _step(op: str, options: argparse.Namespace, memory: torch.device) -> Step:
         "alibi_slopes": torch.rand(options.heads, device=memory) / 8 if options.alibi else None,
     }
     if options.page_size:
-        table = torch.randperm(options.batch * keys // page, device=memory).int().view(options.batch, -1)
+        shared["block_table"] = (
+            torch.randperm(options.batch * keys // page, device=memory).int().view(options.batch, -1)
+        )
         k, v = (x.view(-1, page, *x.shape[2:]) for x in (k, v))
-        attend = functools.partial(flash_ck.flash_attn_with_kvcache, q, k, v, block_table=table, **shared)
+    if options.shared_values:
+        if v.shape[-1] > k.shape[-1]:
+            raise ValueError("--shared-values needs a --value-dim of at most --head-dim")
+        v = k[..., : v.shape[-1]]
+    if options.topk:
+        shared["indices"] = torch.randint(keys, (*q.shape[:2], options.topk), dtype=torch.int32, device=memory)
+    if options.page_size or options.topk:
+        attend = functools.partial(flash_ck.flash_attn_with_kvcache, q, k, v, **shared)
     else:
         attend = functools.partial(
             flash_ck.flash_attn_func, q, k, v, options.dropout, deterministic=options.deterministic, **shared
@@ -115,9 +127,10 @@ def run(options: argparse.Namespace) -> int:
     memory = backend.device.memory
     # A backward pass can be captured only on its forward pass's stream, which must not be the default one.
     stream = torch.cuda.stream(torch.cuda.Stream()) if memory.type == "cuda" else contextlib.nullcontext()
-    ops = [op for op in options.op if op == "fwd" or not options.page_size]
+    forward_only = options.page_size or options.shared_values or options.topk or options.head_dim > MAX_HEAD_DIM
+    ops = [op for op in options.op if op == "fwd" or not forward_only]
     if not ops:
-        raise ValueError("--page-size needs --op fwd: a paged cache has no backward pass")
+        raise ValueError(f"--page-size, --shared-values, --topk and a --head-dim above {MAX_HEAD_DIM} need --op fwd")
     with stream, torch.autograd.set_multithreading_enabled(False):
         for op in ops:
             _tune(op, _step(op, options, memory), backend)

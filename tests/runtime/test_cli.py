@@ -92,6 +92,13 @@ def test_later_runs_use_what_tune_stored(device, tuning_file):
     assert [solution.name for solution in launched] == [list(times)[-1], next(iter(times))]
 
 
+def test_tune_takes_sparse_mla(device, tuning_file):
+    shape = "--batch 1 --seqlen 1 --seqlen-k 64 --heads 16 --kv-heads 1 --head-dim 576 --value-dim 512"
+    assert cli.main(["tune", *shape.split(), "--shared-values", "--topk", "20"]) == 0
+    (result,) = tuning.results(tuning_file)
+    assert result["problem"].items() >= {"op": "fwd", "shared_values": True, "indexed": True}.items()
+
+
 def test_version_1_is_read_and_kept_whole(tuning_file):
     tuning_file.write_text(VERSION_1)
     assert tuning.winner("a GPU (gfx942)", TUNED) == WINNER

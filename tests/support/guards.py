@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten_with_path
 
+from tests.support.layouts import is_view
 from tests.support.workspaces import separate_workspaces
 
 GUARD_BYTES = 4096
@@ -107,11 +108,13 @@ class Guarded:
 
     def forward(self, call, out, lse, random_bytes):
         outputs = {"out": out, "lse": lse, "random_bytes": random_bytes}
-        self.run(
-            lambda copies: self.inner.forward(_like(call, copies), *map(copies.get, outputs)),
-            call._asdict() | outputs,
-            outputs,
-        )
+
+        def launch(copies):
+            if is_view(call.k, call.v):
+                copies["v"] = copies["k"][..., : call.v.shape[-1]]
+            self.inner.forward(_like(call, copies), *map(copies.get, outputs))
+
+        self.run(launch, call._asdict() | outputs, outputs)
 
     def backward(self, call, gradients):
         self.run(
@@ -124,7 +127,7 @@ class Guarded:
         self.run(
             lambda copies: self.inner.append(_like(call, copies), copies["rotated_q"]),
             call._asdict() | {"rotated_q": rotated_q},
-            ("k_cache", "v_cache", "rotated_q"),
+            ("k_cache", "rotated_q", "ends", *["v_cache"] * (call.v is not None)),
         )
 
     def block_table(self, lists, table):

@@ -23,11 +23,17 @@ def aliased(layout):
     return lambda q, k, v, **options: layout(q, k, k[..., : v.shape[-1]], **options)
 
 
+def is_view(k, v):
+    """Whether v is k's leading columns."""
+    return (
+        v._base is not None and (v.data_ptr(), v.stride()) == (k.data_ptr(), k.stride()) and v.shape[-1] <= k.shape[-1]
+    )
+
+
 def _alike(k, v, rearrange):
     """Rearranges both, and keeps v a view of k if it is one."""
     new_k = rearrange(k)
-    is_view = v._base is not None and v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
-    return new_k, new_k[..., : v.shape[-1]] if is_view and v.shape[-1] <= k.shape[-1] else rearrange(v)
+    return new_k, new_k[..., : v.shape[-1]] if is_view(k, v) else rearrange(v)
 
 
 def cumulative(lengths):

@@ -12,7 +12,8 @@ PACKED = ("varlen", "paged_varlen", "unified")
 PAGED = ("paged", "paged_varlen", "unified")
 HEAD_DIMS = [(64, 64), (128, 128)] * 4 + [(256, 256), (192, 128), (96, 96), (32, 32)] * 2
 HEAD_DIMS += [(8, 8), (72, 72), (104, 104), (160, 160), (192, 192), (224, 224), (40, 136), (128, 64), (248, 16)]
-HEAD_DIMS += [(144, 96), (176, 128)]
+HEAD_DIMS += [(144, 96), (176, 128), (512, 512), (512, 512), (320, 256), (264, 392)]
+LATENT_DIMS = [(576, 512)] * 4 + [(512, 512), (320, 256), (288, 256)]  # of a whole key, and of its values
 
 
 class Family(NamedTuple):
@@ -22,7 +23,7 @@ class Family(NamedTuple):
     dims: tuple[int, int] = (64, 64)
     group: int = 1  # query heads for each KV head
     splits: bool = False
-    features: tuple[str, ...] = ()  # of softcap, alibi, sink, dropout, mods, deterministic and column_major
+    features: tuple[str, ...] = ()  # of softcap, alibi, sink, dropout, mods, chunks, deterministic and column_major
     bias: str | None = None  # its dtype
     mask: str | None = None
     aligned: bool = True  # the rows of the bias and the mask
@@ -30,6 +31,8 @@ class Family(NamedTuple):
     broadcast: bool = False  # the bias, whose gradient is then summed
     fp8: str = ""  # which of q, k and v
     rotary: tuple[int, bool] | None = None  # the pairs of channels that an append rotates, and whether they interleave
+    latent: str = ""  # "view": v is k's leading columns; or "qv", and then `dims` are q's and v's
+    indexed: bool = False
 
 
 class Case(NamedTuple):
@@ -45,6 +48,7 @@ class Case(NamedTuple):
     placements: dict
     through_lse: bool
     shared_kv: bool  # k and v are expanded over heads
+    topk: int = 0
 
 
 def family(name, fp8_products):
@@ -61,7 +65,11 @@ def family(name, fp8_products):
     features += ["mods"] * chance(rate / 2) + ["column_major"] * (use == "cache" and not fp8 and chance(0.3))
     if use == "train":
         features += ["dropout"] * chance(rate) + ["deterministic"] * chance(0.3)
-    dims = rng.choice(HEAD_DIMS)
+    features += ["chunks"] * chance(rate / 2)
+    latent = "" if use == "train" else rng.choice(["", "", "", "", "view", "qv"])
+    dims = rng.choice(LATENT_DIMS if latent else HEAD_DIMS)
+    if latent == "qv":
+        dims = (max(dims[0] - dims[1], 16), dims[1])
     return Family(
         use=use,
         tiles=rng.choice(["short", "tall", "tall", "long"] if use == "train" else ["decode", "short", "tall"]),
@@ -77,6 +85,8 @@ def family(name, fp8_products):
         fp8=fp8,
         rotary=(rng.randint(1, dims[0] // 2), chance(0.5)) if use != "train" and not fp8 and chance(0.5) else None,
         blocks=chance(0.6),
+        latent=latent,
+        indexed=use != "train" and chance(0.2),
     )
 
 
@@ -140,6 +150,8 @@ def _options(draw, family, layout):
         options["softcap"] = draw(st.sampled_from([1.0, 5.0, 30.0]))
     if "dropout" in family.features:
         options["dropout_p"] = draw(st.sampled_from([0.1, 0.5, 0.9]))
+    if "chunks" in family.features:
+        options["attention_chunk"] = 100  # each size has its own kernel
     if "deterministic" in family.features:
         options["deterministic"] = True
     return options
@@ -166,7 +178,7 @@ def cases(draw, family, any_page, most_scores):
     """`most_scores` bounds the work: batch x heads x queries x keys, at a head dim of 64."""
     unified = not (family.bias or family.mask or "mods" in family.features)
     choices = {"train": ["dense", "varlen"], "cache": ["cached", "cached", "varlen"], "pages": PAGED[: 2 + unified]}
-    layout = draw(st.sampled_from(choices[family.use]))
+    layout = draw(st.sampled_from(choices[family.use][: 1 if family.indexed else None]))
 
     queries = draw(lengths(*query_range(family)))
     room = most_scores * 256 // (sum(family.dims) + 128) // (max(queries, 64) * family.group)
@@ -177,6 +189,8 @@ def cases(draw, family, any_page, most_scores):
     kv_heads = draw(st.sampled_from(range(1, min(max(room // (max(keys, 64) * batch), 1), 3) + 1)))
     short_by = st.just(0) if "column_major" in family.features else st.sampled_from([0] * 20 + [1, 3, 4, 7])
     dims = [dim - draw(short_by) for dim in family.dims]
+    if family.latent == "view":
+        dims[1] = min(dims)
 
     used = {}
     for name, most in (("seqused_q", queries), ("seqused_k", keys)):
@@ -201,4 +215,5 @@ def cases(draw, family, any_page, most_scores):
         placements=_placements(draw, family),
         through_lse=family.use == "train" and draw(st.booleans()),
         shared_kv=layout == "dense" and draw(st.sampled_from([False] * 5 + [True])),
+        topk=draw(lengths(1, 300)) if family.indexed else 0,
     )
