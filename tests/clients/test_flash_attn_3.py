@@ -76,6 +76,14 @@ def test_dense(cpu, fa3, band, chunk, compiled):
     verify(cpu, *cpu.qkv(2, 40, 50, 4, 2, 32, 16), attend, **band, **SCORES, **mask)
 
 
+def test_qv_is_refused_only_when_a_gradient_is_asked_for(cpu, fa3):
+    (q, k, v), qv = cpu.qkv(2, 5, 30, 4, 1, 16, 32), cpu.randn(2, 5, 4, 32)
+    out, lse = fa3.flash_attn_func(q.requires_grad_(), k, v, qv=qv, return_attn_probs=True)
+    verify_result(cpu, out, lse, q, k, v, qv=qv)
+    with pytest.raises(ValueError, match="no backward pass with qv"):
+        out.sum().backward()
+
+
 def test_fp8(cpu, fa3):
     q, k, v = cpu.qkv(2, 20, 30, 4, 2, dtype=cpu.fp8)
     scales = descales(cpu, 2, 2)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import flash_ck
-from flash_attn_3 import _cache
+from flash_attn_3 import _cache, _forward_only
 from flash_attn_3._passes import _flash_attn_backward, _flash_attn_forward, with_split_buffers
 from flash_ck import checks
 from flash_ck.call import DENSE
@@ -48,7 +48,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """See `flash_ck.flash_attn_func`. `return_attn_probs` gives (out, lse)."""
-    return flash_ck.flash_attn_func(
+    return _forward_only.attend(
+        flash_ck.flash_attn_func,
         q, k, v, 0.0, softmax_scale, causal, softcap=softcap, deterministic=deterministic, return_lse=return_attn_probs,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, num_splits=num_splits,
         window_size=window_size, attention_chunk=attention_chunk, sm_margin=sm_margin, qv=qv,
@@ -111,7 +112,8 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """See `flash_ck.flash_attn_varlen_func`. `return_attn_probs` gives (out, lse)."""
-    return flash_ck.flash_attn_varlen_func(
+    return _forward_only.attend(
+        flash_ck.flash_attn_varlen_func,
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0, softmax_scale, causal,
         softcap=softcap, deterministic=deterministic, return_lse=return_attn_probs, num_splits=num_splits,
         seqused_q=seqused_q, seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
