@@ -135,3 +135,17 @@ def test_one_descale_given_twice_does_not_pass_for_two():
     flash_ck.flash_attn_func(x, x, x, qv=x, k_descale=one, v_descale=one)
     with pytest.raises(ValueError, match="with qv, k_descale and v_descale"):
         flash_ck.flash_attn_func(x, x, x, qv=x, k_descale=one, v_descale=two)
+
+
+@pytest.mark.parametrize("cut_inside", [True, False])
+def test_a_compiled_append_to_a_latent_cache(cut_inside):
+    def step(q, cache, latent, new):
+        return flash_ck.flash_attn_with_kvcache(
+            q, cache, cache[..., :32] if cut_inside else latent, new, cache_seqlens=3
+        )
+
+    q, cache, new = (torch.randn(2, tokens, 1, 40) for tokens in (1, 8, 1))
+    torch.compiler.reset()
+    caches, steps = (cache, cache.clone()), (step, torch.compile(step, fullgraph=True))
+    torch.testing.assert_close(*(each(q, x, x[..., :32], new) for each, x in zip(steps, caches, strict=True)))
+    assert torch.equal(*caches) and torch.equal(cache[:, 3:4], new)
