@@ -2,6 +2,7 @@
 
 from flash_ck import _C
 
+NARROW_HEAD_DIM = _C.NARROW_HEAD_DIM
 MAX_HEAD_DIM = 512
 MAX_FORWARD_HEAD_DIM = 576  # of q and k, in a call that has no backward pass
 MAX_SPLITS, MAX_TOKENS, MAX_SEQUENCE_HEADS = _C.MAX_SPLITS, _C.MAX_TOKENS, _C.MAX_SEQUENCE_HEADS

@@ -119,6 +119,10 @@ struct AttentionParams {
   // are contiguous, and are located as q's are, with no stride for the head.
   View indices;
   int topk;
+
+  // 0 or 1: whether it runs beside the launch before it, which it does not depend on. That one may hold some of the
+  // compute units for long, so every work item is drawn from the counter.
+  int overlaps;
 };
 
 // A descriptor for TMA, as the driver encodes it.
@@ -152,6 +156,11 @@ struct BlockTableParams {
   BlockList lists[2];  // of the partial blocks, and optionally of the full ones
   unsigned char* table;
   int heads, rows, columns;
+};
+
+struct FillScoresParams {
+  View out, sums;  // without `sums`, it writes zeros
+  int batch, heads, queries, keys;
 };
 
 struct AppendParams {

@@ -29,9 +29,16 @@ constexpr i64 list_words(int capacity) { return 2 + capacity; }
 constexpr int mask_bytes(int lane_scores) { return lane_scores > 32 ? 8 : 4; }  // of each lane's bits for a tile
 enum ListerStage { kFindExtremes, kClassify, kCountTurns, kCompact };
 
+template <class Params>
+constexpr bool overlaps_last_launch(const Params& params) {
+  if constexpr (requires { params.attention; }) return params.attention.overlaps;
+  return false;
+}
+
 // The small kernels.
 constexpr int kHelperThreads = 256;
 constexpr int kCombineColumns = 4, kCombineSplits = 8;  // that one thread takes
 constexpr int kSummedColumns = 8;                       // of the splits of dk or dv, likewise
+constexpr int kFilledColumns = 8;
 
 }  // namespace flash_ck

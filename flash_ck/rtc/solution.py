@@ -69,7 +69,7 @@ class Solution(Generic[ProblemType]):
 
     @property
     def tile_queries(self) -> int:
-        return self._tiling.queries // self.packed_heads
+        return self._tiling.tile_queries(self.problem)
 
     @property
     def tile_keys(self) -> int:

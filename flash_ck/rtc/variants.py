@@ -18,7 +18,7 @@ _SHORT_LENGTHS = range(16, SHORT_KEYS + 1, 16)
 def packed_heads(problem: Problem, group: int) -> int:
     """Beyond 256 queries, a tile's unused rows are too few to pay for losing TMA's stores."""
     packs = problem.op != "bwd" and not problem.dropout and (problem.seqlen_q <= 256 or problem.page_size > 0)
-    return group if packs else 1
+    return group if packs or problem.indexed else 1
 
 
 def is_masked(problem: Problem) -> bool:
@@ -28,12 +28,17 @@ def is_masked(problem: Problem) -> bool:
 def is_listed(problem: Problem, batch_invariant: bool) -> bool:
     """A small call would skip less than its lister takes. But tiles decide the rounding, and lists choose the tiles."""
     queries, keys = problem.seqlen_q, problem.seqlen_k
-    return is_masked(problem) and (batch_invariant or queries * keys > 256 * 256 or max(queries, keys) > 2048)
+    skips = is_masked(problem) and not problem.indexed
+    return skips and (batch_invariant or queries * keys > 256 * 256 or max(queries, keys) > 2048)
 
 
 def is_short(problem: Problem, many_sequences: bool) -> bool:
     """One launch makes any backward pass quicker. Forward, small blocks pay only where they are many."""
-    return problem.seqlen_k <= SHORT_KEYS and not problem._listed and (problem.op == "bwd" or many_sequences)
+    return (
+        problem.seqlen_k <= SHORT_KEYS
+        and not (problem._listed or problem.indexed)
+        and (problem.op == "bwd" or many_sequences)
+    )
 
 
 def launched_by(solution: Solution[Problem]) -> tuple[Kernel, ...]:
@@ -53,7 +58,7 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
     splits = (False, True) if backward or not problem.dropout else (False,)
     # An axis that a bias is broadcast along may have the size 1.
     gradients = ("stored", "summed") if problem.bias_gradient else (None,)
-    walks = (True, False) if is_masked(problem) else (False,)
+    walks = (True, False) if is_masked(problem) and not problem.indexed else (False,)
     short: list[Problem] = []  # they come last, since few programs need them
     forms = itertools.product(lengths, splits, biases, masks, gradients, walks)
     for length, split, aligned_bias, aligned_mask, gradient, listed in forms:
@@ -69,6 +74,6 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
         )
         variant = replace(variant, packed_heads=packed_heads(variant, group), _short=False)
         yield variant
-        if not listed and variant.op != "splitkv" and not problem.page_size:
+        if not listed and variant.op != "splitkv" and not (problem.page_size or problem.indexed):
             short += (replace(variant, seqlen_k=keys, _short=True) for keys in _SHORT_LENGTHS)
     yield from short

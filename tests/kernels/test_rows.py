@@ -66,7 +66,7 @@ def test_row(use_backend, name, target, op, tier, tiling, row, variant):
     if tiling.shared_kib > find_target(target).shared_kib or (tiling.fp8 and not find_target(target).fp8):
         pytest.skip(f"the row is for others of {target}'s family")
     backend = use_backend(name)
-    is_special = tiling.fp8 or tiling.widens_late or (tiling.whole and variant == "listed")
+    is_special = tiling.fp8 or tiling.widens_late or tiling.shared_values or (tiling.whole and variant == "listed")
     make_options, less = VARIANTS["causal" if is_special else variant]
     if (op, row.split()[0], tiling.asynchronous) == ("fwd", "cdna", True):
         less = [columns // 32 * 32 for columns in less]  # it refuses other head dims
@@ -80,6 +80,11 @@ def test_row(use_backend, name, target, op, tier, tiling, row, variant):
     narrow = "qkv" if tiling.fp8 else "kv" if tiling.widens_late else ""
     tensors = [x.to(backend.fp8) if name in narrow else x for name, x in zip("qkv", tensors, strict=True)]
 
+    options = make_options(backend, sq, sk)
+    if tiling.shared_values:
+        tensors[2] = tensors[1][..., : tier.value_dim].clone()
+        options["attend"] = layouts.aliased(layouts.dense)
+
     def chooser(solutions):
         if (solutions[0].problem.op == "bwd") != (op == "bwd"):
             return solutions[0]
@@ -87,5 +92,5 @@ def test_row(use_backend, name, target, op, tier, tiling, row, variant):
 
     with kernels.force(chooser), backend.record() as launched:
         train = {} if op == "bwd" else {"train": ()}
-        verify(backend, *tensors, num_splits=1, **train, **make_options(backend, sq, sk))
+        verify(backend, *tensors, num_splits=1, **train, **options)
     assert (op, row) in {(solution.problem.op, solution.name) for solution in launched}

@@ -13,12 +13,14 @@ from tests.kernels.sample import AMD_TARGETS, spread
 from tests.toolchains import require_host_compiler
 
 # The widest head dims of each tier, and those below them whose rows are padded differently.
-DIMS = ((64, 64), (128, 128), (192, 128), (192, 192), (224, 224), (256, 256))
+DIMS = ((64, 64), (128, 128), (192, 128), (192, 192), (224, 224), (256, 256), (512, 512), (576, 512))
 LAYOUTS = (
     {"op": "fwd"},
     {"op": "fwd", "column_major_values": True},
     {"op": "fwd", "cache_dtype": "float8_e4m3fn"},
     {"op": "fwd", "dtype": "fp8"},
+    {"op": "fwd", "shared_values": True},
+    {"op": "fwd", "shared_values": True, "dtype": "fp8"},
     {"op": "bwd", "deterministic": True},
 )
 
@@ -43,6 +45,8 @@ def test_every_solution_fits(name):
     require_host_compiler()
     target, solutions = find_target(name), []
     for (head_dim, value_dim), layout in itertools.product(DIMS, LAYOUTS):
+        if head_dim > (512 if layout["op"] == "bwd" else 256 if "column_major_values" in layout else 576):
+            continue
         if dtype := target.fp8 if "dtype" in layout else "bfloat16":
             solutions += Problem(**layout | {"dtype": dtype}, head_dim=head_dim, value_dim=value_dim).solutions(name)
     sizes = zip(solutions, shared_bytes(solutions, target), strict=True)

@@ -76,11 +76,11 @@ i64 split(Supplier& supplier, const Attention& call, int splits) {
 void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const Gradients& gradients) {
   fill_shared(call);
   const Sizes sizes = call.sizes();
-  const Tiles& unsplit = supplier.tiles(Op::kBackward, call.longest_q());
+  const Tiles& unsplit = supplier.tiles(Op::kBackward, {call.longest_q()});
   const int splits = call.k.empty() ? 1 : choose_splits(call, unsplit, plan.gpu);
   const Op op = splits > 1 ? Op::kSplitBackward : Op::kBackward;
-  const Tiles& tiles = supplier.tiles(op, call.longest_q());
-  const std::span<const Entry> kernels = supplier.kernels(op, call.longest_q());
+  const Tiles& tiles = supplier.tiles(op, {call.longest_q()});
+  const std::span<const Entry> kernels = supplier.kernels(op, {call.longest_q()});
 
   AttentionParams& params = call.params;
   params.out = gradients.out.by_token();
@@ -117,7 +117,7 @@ void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const 
   params.work_items = saturate(query_tiles);
   plan.add(kernels[0], params, query_tiles);
   plan.add_solution(kernels[1], tiles, params, items,
-                    {.q = &call.q, .k = &call.k, .v = &call.v, .dout = &gradients.dout});
+                    {.q = &call.q, .k = &call.k, .v = &call.v, .dout = &gradients.dout}, plan.gpu.units);
   plan.add(kernels[2], params, query_tiles + summing_blocks);
 }
 

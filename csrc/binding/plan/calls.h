@@ -37,6 +37,13 @@ struct Attention {
   i64 longest_q() const { return std::min(max_seqlen_q ? max_seqlen_q : kUnlimited, q.size(-3)); }
   i64 longest_k() const { return std::min(max_seqlen_k ? max_seqlen_k : kUnlimited, sizes().keys); }
 
+  // Those that one query may meet.
+  i64 walked_keys() const { return indices ? indices.size(-1) : longest_k(); }
+
+  bool transposes_values() const {
+    return is_column_major(v) && !block_table && !indices && std::max(q.size(-1), v.size(-1)) <= kNarrowHeadDim;
+  }
+
   // An LSE with one axis too many is stacked on its remainder, and perhaps on the largest logits.
   float* remainder_of(const Tensor& lse) const {
     return lse.rank == q.rank ? lse.pointer<float>() + lse.strides[0] : nullptr;

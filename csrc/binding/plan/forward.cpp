@@ -6,6 +6,9 @@ namespace {
 
 constexpr i64 kAnyLength = 1024;          // its tiles are good for short sequences and long
 constexpr i64 kUnsplitBytes = 192 << 10;  // TMA brings one block this much in the time that merging splits takes
+// Of the units. On an H100, a mixed step took 474 us with a half, 432 with this, 480 with three quarters and 528 with
+// all.
+constexpr double kDecodingShare = 0.6;
 
 class ForwardPlanner {
  public:
@@ -14,7 +17,7 @@ class ForwardPlanner {
 
   // Serves the sequences whose number of queries is within these bounds, on the tiles for so many `queries`. With an
   // upper bound, each sequence is one tile.
-  void launch(i64 queries, int min_queries, int max_queries = kUnlimited) {
+  void launch(Queries queries, int min_queries, int max_queries = kUnlimited) {
     const Tiles& tiles = supplier_.tiles(Op::kForward, queries);
     const bool one_tile = max_queries != kUnlimited;
     const i64 head_groups = sizes_.heads / tiles.packed_heads;
@@ -38,6 +41,26 @@ class ForwardPlanner {
     add_solution(supplier_.kernels(Op::kForward, queries), tiles, slots * head_groups);
   }
 
+  // A batch of requests to a cache mixes long prefills with decodes, and each kind gets a launch with its own tiles.
+  // Decodes are bound by memory, which some of the units can saturate; so the prefills start beside them, on the rest.
+  void launch_mixed(i64 longest, int few) {
+    const Tiles &short_tiles = supplier_.tiles(Op::kForward, {1}),
+                &long_tiles = supplier_.tiles(Op::kForward, {longest});
+    // Launches of one kernel would share its work counter.
+    const bool overlap = short_tiles.persistent && long_tiles.persistent && short_tiles.queries != long_tiles.queries &&
+                         !long_tiles.listing;
+    if (overlap) units_ = std::max<int>(units_ * kDecodingShare, 1);
+    launch({1}, 0, few);
+    units_ = plan_.gpu.units;
+    call_.params.overlaps = overlap;
+    launch({longest}, few + 1);
+    call_.params.overlaps = false;
+  }
+
+  void merge_splits() {
+    if (merge_.kernel) plan_combine(plan_, *merge_.kernel, merge_.params, merge_.entries, outputs_.out.size(-1));
+  }
+
  private:
   i64 key_bytes() const { return (call_.k.size(-1) + call_.v.size(-1)) * call_.k.itemsize; }
 
@@ -45,18 +68,19 @@ class ForwardPlanner {
     AttentionParams& params = call_.params;
     if (!one_tile) slots = std::min(slots, sizes_.batch * ceil_div(call_.longest_q(), solution.queries));
     const i64 tiles = std::max<i64>(slots, 1) * (sizes_.heads / solution.packed_heads);
-    i64 keys = call_.longest_k();
-    if (params.window_left >= 0 && params.window_right >= 0)
+    i64 keys = call_.walked_keys();
+    if (!call_.indices && params.window_left >= 0 && params.window_right >= 0)
       keys = std::min(keys, i64{params.window_left} + params.window_right + solution.queries);
     if (solution.persistent && keys * key_bytes() <= kUnsplitBytes) keys = 0;
-    const bool ragged = sizes_.batch > 1 && (call_.seqused_k || call_.cu_seqlens_k || call_.leftpad_k);
-    params.splits = choose_splits(solution, tiles, keys, plan_.gpu.units, ragged);
-    const int if_alike = choose_splits(solution, tiles, keys, plan_.gpu.units, false);
+    const bool ragged =
+        sizes_.batch > 1 && !call_.indices && (call_.seqused_k || call_.cu_seqlens_k || call_.leftpad_k);
+    params.splits = choose_splits(solution, tiles, keys, units_, ragged);
+    const int if_alike = choose_splits(solution, tiles, keys, units_, false);
     if (if_alike < params.splits && call_.seqused_k && !call_.leftpad_k) params.splits_if_alike = if_alike;
   }
 
   // The partial results are (split, entry, token, head, column). With one tile a sequence, entry i is sequence i - 1.
-  void launch_split(i64 queries, i64 slots, i64 items, bool one_tile) {
+  void launch_split(Queries queries, i64 slots, i64 items, bool one_tile) {
     AttentionParams& params = call_.params;
     const std::span<const Entry> kernels = supplier_.kernels(Op::kSplitForward, queries);
     const i64 entries = one_tile ? slots : sizes_.packed_queries ? 1 : sizes_.batch;
@@ -85,13 +109,13 @@ class ForwardPlanner {
         .heads = params.heads,
         .splits = params.splits,
         .max_queries = int(tokens)};
-    plan_combine(plan_, kernels[1], combine, entries, columns);
+    merge_ = {&kernels[1], combine, entries};
   }
 
   void add_solution(std::span<const Entry> kernels, const Tiles& tiles, i64 items) {
     if (tiles.listing) plan_lists(plan_, supplier_, call_, tiles, kernels.back(), /*backward=*/false);
     plan_.add_solution(kernels[0], tiles, call_.params, items,
-                       {.q = &call_.q, .k = &call_.k, .v = &call_.v, .out = &outputs_.out});
+                       {.q = &call_.q, .k = &call_.k, .v = &call_.v, .out = &outputs_.out}, units_);
   }
 
   Plan& plan_;
@@ -99,6 +123,12 @@ class ForwardPlanner {
   const Attention& call_;
   const Outputs& outputs_;
   const Sizes sizes_;
+  int units_ = plan_.gpu.units;
+  struct {
+    const Entry* kernel;
+    CombineParams params;
+    i64 entries;
+  } merge_{};
 };
 
 }  // namespace
@@ -111,18 +141,15 @@ void plan_forward(Plan& plan, Supplier& supplier, const Attention& call, const O
   const bool any_length = call.is_batch_invariant() && sizes.packed_queries;
   const i64 longest = any_length ? kAnyLength : call.longest_q();
 
-  // A batch of requests to a cache mixes long prefills with decodes, and each kind gets a launch with its own tiles.
   const bool mixed =
       sizes.packed_queries && !sizes.packed_keys && (any_length || sizes.queries < sizes.batch * longest);
   ForwardPlanner planner(plan, supplier, call, outputs);
-  int min_queries = 0;
-  if (mixed && call.num_splits <= 1) {
-    if (const int few = supplier.tiles(Op::kForward, 1).queries; longest > few) {
-      planner.launch(1, 0, few);
-      min_queries = few + 1;
-    }
-  }
-  planner.launch(longest, min_queries);
+  const int few = mixed && call.num_splits <= 1 ? supplier.tiles(Op::kForward, {1}).queries : kUnlimited;
+  if (longest > few)
+    planner.launch_mixed(longest, few);
+  else
+    planner.launch({longest}, 0);
+  planner.merge_splits();
 
   if (outputs.random_bytes && !outputs.random_bytes.empty()) {
     call.params.random_bytes = outputs.random_bytes.by_score();

@@ -25,12 +25,12 @@ void Plan::check_grid(const Entry& entry, i64 blocks) const {
                                 " for one call, got " + std::to_string(blocks));
 }
 
-void Plan::add_solution(const Entry& entry, const Tiles& tiles, const AttentionParams& params, i64 items,
-                        Mapped mapped) {
+void Plan::add_solution(const Entry& entry, const Tiles& tiles, const AttentionParams& params, i64 items, Mapped mapped,
+                        int units) {
   check_grid(entry, items);
   if (items == 0) return;
   // A kernel without tensor maps reads only the beginning of these parameters.
-  Launch& launch = launches_.emplace_back(entry, tiles.persistent ? std::min<i64>(items, gpu.units) : items,
+  Launch& launch = launches_.emplace_back(entry, tiles.persistent ? std::min<i64>(items, units) : items,
                                           HopperParams{params, tiles.k_box ? int((*tiles.k_box)[2]) : 0});
   std::get<HopperParams>(launch.params).attention.work_items = items;
   if (tiles.k_box) launch.maps.reserve(4);
@@ -53,7 +53,8 @@ void Plan::run(Stream stream) {
     Kernel& kernel = *launch.entry.kernel;
     if (auto* params = std::get_if<HopperParams>(&launch.params)) {
       for (const auto& [member, spec] : launch.maps) params->*member = kernel.encode(spec);
-      if (params->attention.work_items > launch.blocks) params->attention.counter_slot = kernel.counter_slot(stream);
+      if (params->attention.work_items > launch.blocks || params->attention.overlaps)
+        params->attention.counter_slot = kernel.counter_slot(stream);
     }
     std::visit([&](auto& params) { kernel.launch(&params, launch.blocks, launch.entry.threads, stream); },
                launch.params);

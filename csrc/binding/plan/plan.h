@@ -36,7 +36,9 @@ class Plan {
     check_grid(entry, blocks);
     if (blocks > 0) launches_.emplace_back(entry, blocks, params);
   }
-  void add_solution(const Entry& entry, const Tiles& tiles, const AttentionParams& params, i64 items, Mapped mapped);
+  // A persistent one takes at most so many `units`.
+  void add_solution(const Entry& entry, const Tiles& tiles, const AttentionParams& params, i64 items, Mapped mapped,
+                    int units);
 
   void run(Stream stream);
 
@@ -49,7 +51,7 @@ class Plan {
 
     Entry entry;
     i64 blocks;
-    std::variant<AttentionParams, HopperParams, CombineParams, AppendParams, BlockTableParams> params;
+    std::variant<AttentionParams, HopperParams, CombineParams, AppendParams, BlockTableParams, FillScoresParams> params;
     std::vector<std::pair<TensorMap HopperParams::*, TensorMapSpec>> maps;
   };
 

@@ -9,13 +9,21 @@ namespace flash_ck::binding {
 
 enum class Op { kForward, kSplitForward, kBackward, kSplitBackward };
 
+// What a solution is chosen for.
+struct Queries {
+  i64 longest;
+  bool finer = false;  // whether the usual tiles would be too few or too ragged to fill the GPU
+
+  bool operator==(const Queries&) const = default;
+};
+
 // What a planner asks of its caller.
 class Supplier {
  public:
-  virtual const Tiles& tiles(Op op, i64 queries) = 0;
+  virtual const Tiles& tiles(Op op, Queries queries) = 0;
   // The solution's own kernels; then the one that merges its splits, if none of those does; and last its lister, if
   // any.
-  virtual std::span<const Entry> kernels(Op op, i64 queries) = 0;
+  virtual std::span<const Entry> kernels(Op op, Queries queries) = 0;
   virtual const Entry& random_bytes_kernel() = 0;
   // Scratch memory of these sizes, which lasts until the launches have run. A size of 0 gives null.
   virtual std::array<void*, 3> workspaces(const std::array<i64, 3>& bytes) = 0;
@@ -33,6 +41,7 @@ void plan_lists(Plan& plan, Supplier& supplier, const Attention& call, const Til
 void plan_append(Plan& plan, const Entry& kernel, const Append& call, const Tensor& rotated_q);
 // `params` has its views and its sizes.
 void plan_combine(Plan& plan, const Entry& kernel, CombineParams params, i64 entries, i64 columns);
+void plan_fill_scores(Plan& plan, const Entry& kernel, const Tensor& out, const Tensor& sums);
 
 // How many ways to split `keys`, so that so many tiles fill the GPU.
 int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ragged);

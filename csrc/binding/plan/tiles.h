@@ -58,6 +58,9 @@ struct Tiles {
   }
 };
 
+// Up to this, values may be column-major, and those that are a view of the keys are read like any others.
+constexpr int kNarrowHeadDim = 256;
+
 constexpr int kShortKeys = 128;  // the most that any tiling for short sequences is made for
 
 // Lengths of one class take the same solution. Few queries are told apart, since they choose the tiles for decoding.

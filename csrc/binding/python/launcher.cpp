@@ -18,8 +18,6 @@ std::vector<Entry> entries_of(const py::object& loaded) {
   return entries;
 }
 
-constexpr int kNarrowHeadDim = 256;  // up to it, values that are a view of the keys are read like any others
-
 // What a call's tensors lie like, as far as kernels are compiled for it. These are fields of a Problem.
 struct Layouts {
   bool aligned_bias, aligned_mask, column_major_values, shared_values;
@@ -29,7 +27,7 @@ struct Layouts {
   Layouts(const Attention& call, bool shared_values)
       : aligned_bias(has_aligned_runs(call.bias)),
         aligned_mask(has_aligned_runs(call.attn_mask)),
-        column_major_values(is_column_major(call.v) && !call.block_table),
+        column_major_values(call.transposes_values()),
         shared_values(shared_values),
         key_load_bytes(load_bytes(call.k)),
         value_load_bytes(column_major_values ? kCellBytes : load_bytes(call.v)) {}
@@ -72,9 +70,9 @@ class Launcher::Call : public Supplier {
     }
   }
 
-  const Tiles& tiles(Op op, i64 queries) override { return chosen(op, queries).tiles; }
+  const Tiles& tiles(Op op, Queries queries) override { return chosen(op, queries).tiles; }
 
-  std::span<const Entry> kernels(Op op, i64 queries) override {
+  std::span<const Entry> kernels(Op op, Queries queries) override {
     Choice& choice = chosen(op, queries);
     if (choice.kernels.empty()) {
       auto loaded = entries_of(launcher_.catalogue_.attr("load")(choice.solution));
@@ -85,7 +83,7 @@ class Launcher::Call : public Supplier {
   }
 
   const Entry& random_bytes_kernel() override {
-    return held_.emplace_back(Op{}, -1, launcher_.helper(Key().add('r'), "random_bytes")).choice->kernels[0];
+    return held_.emplace_back(Op{}, Queries{-1}, launcher_.helper(Key().add('r'), "random_bytes")).choice->kernels[0];
   }
 
   std::array<void*, 3> workspaces(const std::array<i64, 3>& bytes) override {
@@ -113,21 +111,23 @@ class Launcher::Call : public Supplier {
  private:
   struct Held {
     Op op;
-    i64 queries;
+    Queries queries;
     std::shared_ptr<Choice> choice;
-    Held(Op op, i64 queries, std::shared_ptr<Choice> choice) : op(op), queries(queries), choice(std::move(choice)) {}
+    Held(Op op, Queries queries, std::shared_ptr<Choice> choice)
+        : op(op), queries(queries), choice(std::move(choice)) {}
   };
 
-  Choice& chosen(Op op, i64 queries) {
+  Choice& chosen(Op op, Queries queries) {
     for (const Held& held : held_) {
       if (held.op == op && held.queries == queries) return *held.choice;
     }
-    const i64 seqlen_q = query_class(queries), seqlen_k = fine_key_class(attention.longest_k());
+    const i64 seqlen_q = query_class(queries.longest), seqlen_k = fine_key_class(attention.longest_k());
     const bool many = attention.has_many_sequences(gpu.units);
     auto make = [&] {
       py::dict fields = layouts_.fields();
       fields["seqlen_q"] = seqlen_q;
       fields["seqlen_k"] = seqlen_k;
+      fields["_finer"] = queries.finer;
       fields["op"] = op == Op::kForward ? "fwd" : op == Op::kSplitForward ? "splitkv" : "bwd";
       fields["split_heads"] = op == Op::kSplitBackward;
       if (own_fields) own_fields(fields);
@@ -135,8 +135,9 @@ class Launcher::Call : public Supplier {
           launcher_.catalogue_.attr("choose")(record.object(), fields, attention.is_batch_invariant(), many);
       return Choice{found[1].cast<Tiles>(), found[0]};
     };
-    return *held_.emplace_back(op, queries, launcher_.choice(Key(signature).add(op, seqlen_q, seqlen_k, many), make))
-                .choice;
+    Key key = signature;
+    key.add(op, seqlen_q, seqlen_k, many, queries.finer);
+    return *held_.emplace_back(op, queries, launcher_.choice(key, make)).choice;
   }
 
   Launcher& launcher_;
@@ -233,6 +234,13 @@ void Launcher::block_table(const std::vector<std::pair<py::handle, py::handle>>&
   }
   Plan plan(gpu_);
   plan.add(helper(Key().add('b'), "block_table")->kernels[0], params, table.size(-4) * table.size(-3) * table.size(-2));
+  run(plan);
+}
+
+void Launcher::fill_scores(py::handle given, py::handle sums) {
+  const Tensor out = read(given);
+  Plan plan(gpu_);
+  plan_fill_scores(plan, helper(Key().add('f', out.dtype), "fill_scores", given)->kernels[0], out, read(sums));
   run(plan);
 }
 

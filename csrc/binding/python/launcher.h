@@ -16,6 +16,7 @@ class Launcher {
   bool append(py::handle call, py::handle rotated_q);
   void combine(py::handle out_partial, py::handle lse_partial, py::handle out, py::handle lse);
   void block_table(const std::vector<std::pair<py::handle, py::handle>>& lists, py::handle table);
+  void fill_scores(py::handle out, py::handle sums);
 
   static inline int generation = 0;  // the choices of earlier ones are void
   static inline bool separate_workspaces = false;

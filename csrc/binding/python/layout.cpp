@@ -73,6 +73,7 @@ Layout layout(const std::string& name) {
   if (name == "HopperParams") return layout_of<HopperParams>();
   if (name == "CombineParams") return layout_of<CombineParams>();
   if (name == "AppendParams") return layout_of<AppendParams>();
+  if (name == "FillScoresParams") return layout_of<FillScoresParams>();
   if (name == "BlockTableParams") return layout_of<BlockTableParams>();
   throw std::invalid_argument("no kernel takes a parameter struct named " + name);
 }

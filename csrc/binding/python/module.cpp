@@ -46,6 +46,7 @@ void bind_arithmetic(py::module_& module) {
   module.attr("HELPER_THREADS") = kHelperThreads;
   module.attr("COMBINE_COLUMNS") = kCombineColumns;
   module.attr("SHORT_KEYS") = kShortKeys;
+  module.attr("NARROW_HEAD_DIM") = kNarrowHeadDim;
   module.attr("MAX_SPLITS") = kMaxSplits;
   module.attr("MAX_TOKENS") = kMaxTokens;
   module.attr("MAX_SEQUENCE_HEADS") = kMaxSequenceHeads;
@@ -90,7 +91,8 @@ void bind_calls(py::module_& module) {
       .def("backward", &Launcher::backward)
       .def("append", &Launcher::append)
       .def("combine", &Launcher::combine)
-      .def("block_table", &Launcher::block_table);
+      .def("block_table", &Launcher::block_table)
+      .def("fill_scores", &Launcher::fill_scores);
   module.def("forget_choices", [] { ++Launcher::generation; });
   module.def("separate_workspaces", [](bool on) { return std::exchange(Launcher::separate_workspaces, on); });
 

@@ -40,9 +40,15 @@ struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {
 };
 
 // PDL: from sm_90 on, a kernel starts while the one before it still runs, which hides the time that a launch takes.
-DEVICE void pdl_wait_and_trigger() {
+// One that needs nothing from that kernel waits for it at its own end, so that the next can still count on both.
+DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+DEVICE void pdl_trigger() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
@@ -54,8 +60,10 @@ DEVICE void pdl_wait_and_trigger() {
   extern "C" __global__ __launch_bounds__(                                                             \
       Kernel::kThreads, Kernel::kOccupancy) void name(const __grid_constant__ Kernel::Params params) { \
     extern __shared__ __align__(1024) char shared[];                                                   \
-    pdl_wait_and_trigger();                                                                            \
+    if (!flash_ck::overlaps_last_launch(params)) pdl_wait();                                           \
+    pdl_trigger();                                                                                     \
     Kernel::run(params, *reinterpret_cast<Kernel::Shared*>(shared));                                   \
+    if (flash_ck::overlaps_last_launch(params)) pdl_wait();                                            \
   }
 
 #endif

@@ -1,14 +1,16 @@
 // A work item of the forward pass.
 #pragma once
 
+#include "attention/chosen_keys.h"
 #include "attention/schedule.h"
 
 namespace flash_ck {
 
-// A tile of queries against its keys. With packed GQA, the tile's rows are (query, head) pairs.
+// A tile of queries against its keys. With packed GQA, the tile's rows are (query, head) pairs. A query that
+// has its own list of keys shares its tile with no other.
 template <class Config>
 struct ForwardWork {
-  static constexpr int kTileQueries = Config::kQueries / Config::kPackedHeads;
+  static constexpr int kTileQueries = Config::kIndexed ? 1 : Config::kQueries / Config::kPackedHeads;
 
   Sequence sequence;
   Band band;
@@ -18,7 +20,8 @@ struct ForwardWork {
   int first_output;  // the token of `out` that query 0 goes to
   Walk<Config::kListed> walk;
   If<Config::kListed, Range> live_by_step;
-  If<Config::kListed, PartialSteps::Marks> first_marks;
+  If<Config::kListed, PartialSteps::Start> first_steps;
+  If<Config::kIndexed, ChosenKeys> chosen;
 
   DEVICE bool exists() const { return u32(first_query) < u32(sequence.queries.capacity); }
   DEVICE Range queries_of_rows(u32 first, u32 count) const {
@@ -28,8 +31,14 @@ struct ForwardWork {
 
   // The steps that are of any use to these queries.
   DEVICE Range steps_of(Range queries) const {
+    if constexpr (Config::kIndexed) return queries.begin == first_query ? walk.steps : Range{};
     const Range tiles = band.keys_of(queries).tiles(Config::kKeys);
     return Config::kListed && !tiles.empty() ? walk.steps : walk.steps & tiles;
+  }
+  // The keys that may be read.
+  DEVICE Range wanted_keys() const {
+    if constexpr (Config::kIndexed) return chosen.visible;
+    return band.live_keys();
   }
   // The live keys, numbered as if the walk's tiles lay side by side. Only its first and its last can hold dead ones.
   DEVICE Range live_keys_by_step() const {
@@ -65,7 +74,13 @@ struct ForwardWork {
     work.first_query = serves(params, work.sequence) ? tile * kTileQueries : -1;
     work.first_output =
         one_tile && Config::kSplit ? (item.sequence + 1) * params.max_queries : work.sequence.queries.first;
-    work.walk.steps = work.band.keys_of({work.first_query, work.first_query + kTileQueries}).tiles(Config::kKeys);
+    Range keys = work.band.keys_of({work.first_query, work.first_query + kTileQueries});
+    if constexpr (Config::kIndexed) {
+      work.chosen = {work.sequence.queries.template token<const int>(params.indices, 0, work.first_query), params.topk,
+                     keys};
+      keys = {0, keys.empty() ? 0 : params.topk};
+    }
+    work.walk.steps = keys.tiles(Config::kKeys);
     if constexpr (Config::kListed) {
       if (!work.exists()) return work;
       work.walk = lists.walk(tile, work.walk.steps);
@@ -78,7 +93,7 @@ struct ForwardWork {
       auto skipped = [&](int step, int held) { return (work.walk.visit(step, held).tile - step) * Config::kKeys; };
       if (steps.empty()) return work;
       work.live_by_step = {live.begin - skipped(steps.begin, lowest), live.end - skipped(steps.end - 1, highest)};
-      work.first_marks = PartialSteps::marks_of(work.walk, highest);
+      work.first_steps = PartialSteps::start_of(work.walk, highest);
     }
     return work;
   }

@@ -98,6 +98,9 @@ class MaskBits {
     }
   }
 
+  // So many of the tile's columns, in whole blocks.
+  DEVICE void skip_columns(u32 count) { bits_ = kAll & ~((~bits_ & kAll) >> count * kCount / Scores::kColumns); }
+
   DEVICE bool hides_any() const { return wave_any(bits_ != kAll); }
   DEVICE bool shows(int r, int c) const { return bits_ & bit(r, c); }
   DEVICE void hide(Scores& logits) const {

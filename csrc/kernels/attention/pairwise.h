@@ -13,8 +13,9 @@ class PairwiseRow {
 
  public:
   DEVICE PairwiseRow(const AttentionParams& params, const View& view, const Sequence& sequence, const Place& place,
-                     int r) {
-    const int query = place.query(r, 0), key = place.key(r, 0);
+                     int r)
+      : place_(place) {
+    const int query = place.query(r, 0), key = Place::kIndexed ? 0 : place.key(r, 0);
     const int queries = sequence.queries.length - query, keys = min(sequence.keys.length, params.bias_keys) - key;
     const i64 key_stride = kContiguous ? 1 : view.column;
     first_ = sequence.queries.token<T>(view, place.head(r), query) + key * key_stride;
@@ -22,10 +23,13 @@ class PairwiseRow {
     columns_ = min(queries, keys) <= 0 ? 0 : Place::kKeysAcross ? keys : queries;
   }
 
-  DEVICE bool has(int c) const { return Scores::column_offset(c) < columns_; }
-  DEVICE T* at(int c) const { return first_ + Scores::column_offset(c) * stride_; }
+  DEVICE bool has(int c) const { return offset(c) < columns_; }
+  DEVICE T* at(int c) const { return first_ + offset(c) * stride_; }
 
  private:
+  DEVICE int offset(int c) const { return Place::kIndexed ? place_.key(0, c) : Scores::column_offset(c); }
+
+  const Place& place_;
   T* first_;
   i64 stride_;
   int columns_;

@@ -72,7 +72,10 @@ class Score {
       x.value *= factor_;
     if constexpr (Config::kAlibi) {
       const float first = place.query(r, 0) - place.key(r, 0) + diagonal_, offset = Scores::column_offset(c);
-      x.value = fused(-slopes_[r], magnitude(Place::kKeysAcross ? first - offset : first + offset), x.value);
+      const float distance = Place::kIndexed      ? place.query(r, c) - place.key(r, c) + diagonal_
+                             : Place::kKeysAcross ? first - offset
+                                                  : first + offset;
+      x.value = fused(-slopes_[r], magnitude(distance), x.value);
     }
     if constexpr (Mods::kScore) {
       const Dual modified =

@@ -79,8 +79,47 @@ class Softmax {
     });
   }
 
+  // The optimistic way spares most tiles `raise_maximum`: weights whose sum is small have not beaten the reference. It
+  // leaves the scores as they are, to start again from if one has. It gives the same weights, and needs `is_settled`.
+  struct TileSums {
+    float of[kRows];
+
+    DEVICE bool may_have_beaten() const {
+      bool large = false;
+      UNROLL
+      for (const float sum : of) large |= sum > 0.99f * (1 << int(kSlack + kHeadroom));
+      return large;
+    }
+  };
+  // `keep(weight)` is to call `weight(r, c)` once for each score.
+  template <class Keep>
+  DEVICE TileSums exponentiate(const Scores& scores, Keep keep) const {
+    TileSums sums;
+    UNROLL
+    for (float& sum : sums.of) sum = -0.0f;  // to which an addition costs nothing
+    keep([&](int r, int c) {
+      const float weight = fast_exp2(fused(scores(r, c), factor_, rows_[r].shift));
+      sums.of[r] += weight;
+      return weight;
+    });
+    return sums;
+  }
+  DEVICE void add(const TileSums& sums) {
+    UNROLL
+    for (int r = 0; r < kRows; ++r) rows_[r].sum += sums.of[r];
+  }
+  // Whether all of the wave's rows have a reference, and none a base.
+  DEVICE bool is_settled() const {
+    bool plain = true;
+    UNROLL
+    for (const Row& row : rows_) plain &= row.base == 0;
+    return !wave_any(!plain);
+  }
+
   DEVICE float sum(int r) const { return rows_[r].sum; }
   DEVICE float max_logit(int r) const { return logit_of(Scores::row_max(rows_[r].top)); }
+
+  DEVICE float correction(int r) const { return moved_ ? rows_[r].correction : 1; }
 
   // Brings the sums of earlier tiles to the present reference.
   template <class Sums>

@@ -95,36 +95,57 @@ class Walker {
 };
 
 // Picks out the steps that may need their bits. It costs the others one test, where a Walker takes a dozen
-// instructions; but it waits for a load in each wave's worth of steps.
+// instructions.
 class PartialSteps {
  public:
   using Marks = If<kWaveSize == 64, u64, u32>;
 
-  static DEVICE Marks marks_of(const Walk<true>& walk, int held) {
-    return ballot((walk.row < 0) | (lane_index() == kLast) | (Visit::of(held).slot != Visit::kShown));
+  // What a walk's first steps would otherwise wait for.
+  struct Start {
+    Marks marks;
+    Visit visit;
+  };
+  static DEVICE Start start_of(const Walk<true>& walk, int held) {
+    return {marks_of(walk, held), walk.visit(walk.steps.end - 1, held)};
   }
 
-  // `first` are the marks of the walk's first steps, so that it need not wait. With `all`, it picks out every step.
-  DEVICE PartialSteps(const TileLists& lists, const Walk<true>& walk, Marks first, bool all)
+  // With `all`, it picks out every step.
+  DEVICE PartialSteps(const TileLists& lists, const Walk<true>& walk, const Start& start, bool all)
       : lists_(lists),
         walk_(walk.uniform()),
         held_(walk_.entries(lists, walk_.steps.end - 1)),
         all_(all ? Marks(-1) : 0),
-        marks_(ballot(all | (first >> lane_index() & 1))) {}
+        marks_(ballot(all | (start.marks >> lane_index() & 1))) {}
 
   DEVICE bool has(int step) const { return marks_ >> (step & kLast) & 1; }
+  // The lowest of a run of steps that it has not, and that ends just below this one.
+  DEVICE int unmarked_from(int step) const {
+    Marks below = marks_ & ((Marks(1) << (step & kLast)) - 1);
+    UNROLL
+    for (int shift = 1; shift < kWaveSize; shift *= 2) below |= below >> shift;
+    return (step & ~kLast) + count_bits(below);
+  }
   // Each step that it has must be taken.
-  DEVICE Visit take(int step) {
-    if ((step & kLast) == kLast) {
-      held_ = walk_.entries(lists_, step);
-      marks_ = all_ | marks_of(walk_, held_);
+  DEVICE Visit take(int step, const Start& start) {
+    Visit visit;
+    if (step == walk_.steps.end - 1) {
+      visit = {wave_uniform(start.visit.tile), wave_uniform(start.visit.slot)};
+    } else {
+      if ((step & kLast) == kLast) marks_ = all_ | marks_of(walk_, held_);
+      visit = walk_.visit(step, held_);
     }
-    return walk_.visit(step, held_);
+    held_ = walk_.entries_after(lists_, step, held_);
+    return visit;
   }
   DEVICE int row() const { return walk_.row; }
 
  private:
-  static constexpr int kLast = kWaveSize - 1;  // always marked, since the entries change there
+  static constexpr int kLast = kWaveSize - 1;
+
+  // The steps on either side of a change of entries are always marked.
+  static DEVICE Marks marks_of(const Walk<true>& walk, int held) {
+    return ballot((walk.row < 0) | (lane_index() % kLast == 0) | (Visit::of(held).slot != Visit::kShown));
+  }
 
   const TileLists& lists_;
   Walk<true> walk_;

@@ -15,6 +15,7 @@ template <class Config, class Scores>
 class BackwardRows {
   using Work = BackwardWork<Config>;
   using Place = KeysDown<Scores>;
+  using TilePlace = KeysDown<Fragment<Scores::Lanes::kSize, Scores::kRows, Config::kQueries>>;
   using Stats = Statistics<Config>;
   using Mods = typename Config::Mods;
   using BiasGradient = typename Config::BiasGradient;
@@ -26,11 +27,14 @@ class BackwardRows {
   static constexpr bool kFoldsLse = Config::kFoldsStatistics && !kHasSlope;
   static constexpr bool kFoldsDelta = Config::kFoldsStatistics && !Config::kDropout;
 
-  DEVICE BackwardRows(const AttentionParams& params, const Work& work, const HeadWalks<Config>& steps, int first_row)
+  // The scores may be a slice of the tile's, from `first_column` on.
+  DEVICE BackwardRows(const AttentionParams& params, const Work& work, const HeadWalks<Config>& steps, int first_row,
+                      int first_column = 0)
       : params_(params),
         work_(work),
         steps_(steps),
         first_row_(first_row),
+        first_column_(Scores::kColumns < Config::kQueries ? first_column : 0),
         place_{0, 0, work.first_key + first_row},
         score_(params, work.sequence, work.band.diagonal, params.scale),
         dropout_(params),
@@ -46,8 +50,9 @@ class BackwardRows {
   // Starts the load of a step's bits, if the walk has any. It too may follow the last tile's `weigh` at once.
   DEVICE void fetch_bits(typename Work::Step step) {
     if constexpr (Config::kListed) {
-      const Place place{step.first_query(), step.head, place_.first_key};
+      const TilePlace place{step.first_query(), step.head, place_.first_key};
       bits_.fetch(params_, work_, place, steps_.walk_of(params_.lists, step.head).row, step.slot, first_row_);
+      if constexpr (!kSame<Place, TilePlace>) bits_.skip_columns(first_column_);
     }
   }
 
@@ -62,7 +67,7 @@ class BackwardRows {
 
   // Starts on a tile of queries. None of this needs the scores, so it can overlap their product.
   DEVICE void begin(typename Work::Step step) {
-    place_.first_query = step.first_query();
+    place_.first_query = step.first_query() + first_column_;
     place_.first_head = step.head;
     score_.enter_heads(place_);
     score_.fetch(place_);
@@ -120,10 +125,10 @@ class BackwardRows {
   static constexpr bool kLateCapSlope = Config::kSoftcap && kPresent<BiasGradient>;
 
   // The statistic of the lane's c-th query.
-  static DEVICE float across(const float* values, int c) {
+  DEVICE float across(const float* values, int c) const {
     using Run = Vector<float, min(Scores::kRun, 4)>;
     constexpr int kWidth = sizeof(Run) / sizeof(float);
-    return (*reinterpret_cast<const Run*>(values + Scores::lane_column() +
+    return (*reinterpret_cast<const Run*>(values + first_column_ + Scores::lane_column() +
                                           Scores::column_offset(c - c % kWidth)))[c % kWidth];
   }
 
@@ -212,11 +217,11 @@ class BackwardRows {
   const AttentionParams& params_;
   const Work& work_;
   const HeadWalks<Config>& steps_;
-  int first_row_;
+  int first_row_, first_column_;
   Place place_;
   Score<Config, Place> score_;
   Dropout<Place, Config::kDropout> dropout_;
-  If<Config::kListed, MaskBits<Config, Place>> bits_;
+  If<Config::kListed, MaskBits<Config, TilePlace>> bits_;
   Range interior_;  // the queries that need no masking
   float bases_[ceil_div(Config::kQueries, kWaveSize)];
   If<kLateCapSlope, Scores> cap_slopes_;

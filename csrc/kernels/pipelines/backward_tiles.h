@@ -20,9 +20,12 @@ struct BackwardTiles {
 
   static constexpr int kWaves = Config::kWaves, kThreads = kWaves * kWaveSize;
   static constexpr int kQueries = Config::kQueries, kKeys = Config::kKeys, kStages = Config::kStages;
-  static constexpr int kDepth = round_up(Config::kHeadDim, 32), kWidth = round_up(Config::kValueDim, 32);
-  // Where dK and dV would not fit a wave's registers, two waves take the same keys and half of the columns each.
+  // Where dK and dV would not fit a wave's registers, several take the same keys and part of the columns each. They
+  // all make the same scores; or a slice of the queries' each, and then trade P and dS through shared memory.
   static constexpr int kSharers = Config::kWavesPerKey, kWaveRows = kKeys * kSharers / kWaves;
+  static constexpr int kSlices = Config::kQuerySlices;
+  static constexpr int kDepth = round_up(Config::kHeadDim, max(32, 16 * kSharers)),
+                       kWidth = round_up(Config::kValueDim, max(32, 16 * kSharers));
   // The parts of dQ: as tall as they can be while each wave has one.
   static constexpr int kPartColumns = kQueries == Config::kBlockSize && !Config::kWhole ? Config::kBlockSize : 32,
                        kPartsAcross = kDepth / kPartColumns;
@@ -31,7 +34,7 @@ struct BackwardTiles {
   static constexpr int kParts = kQueries / kPartRows * kPartsAcross, kWaveParts = ceil_div(kParts, kWaves);
   static_assert(kWaves <= kSemaphores);
 
-  using Scores = Fragment<Config::kBlockSize, kWaveRows, kQueries>;
+  using Scores = Fragment<Config::kBlockSize, kWaveRows, kQueries / kSlices>;
   using DqPart = Fragment<Config::kBlockSize, kPartRows, kPartColumns>;
   static constexpr Images kStreamImages = Config::kTransposedImages ? Images::kBoth : Images::kPlain;
   using QueryTile = SharedTile<Product, kQueries, kDepth, kStreamImages>;
@@ -49,6 +52,7 @@ struct BackwardTiles {
   struct Shared {
     Stage stages[kStages];
     DsTile ds;
+    If<(kSlices > 1), DsTile> weights;
     If<!Config::kKeysInRegisters, KeyTile> keys;
     If<!Config::kValuesInRegisters, ValueTile> values;
   };

@@ -13,20 +13,20 @@ namespace flash_ck {
 template <class Config, class Scores, class Weight = typename Config::Element>
 class ForwardRows {
   using Work = ForwardWork<Config>;
-  using Place = QueriesDown<Scores, Config::kPackedHeads>;
+  using Place = QueriesDown<Scores, Config::kPackedHeads, Config::kIndexed>;
   using Output = typename Config::Output;
   using Sink = typename Config::Sink;
   static_assert(Config::kPackedHeads == 1 || !Config::kDropout,
                 "lanes trade random bytes between neighbouring queries");
   // A tile's time is its count of instructions. So where nothing comes between the two, an unusual scale shares the
   // test for an edge, and makes every tile one.
-  static constexpr bool kScalesAtEdges = !Config::kAlibi && !Score<Config, Place>::kMasks;
+  static constexpr bool kScalesAtEdges = !Config::kAlibi && !Config::kIndexed && !Score<Config, Place>::kMasks;
 
  public:
   DEVICE ForwardRows(const AttentionParams& params, const Work& work, int first_row)
       : params_(params),
         work_(work),
-        place_{work.first_query, work.head, first_row, 0},
+        place_{work.first_query, work.head, first_row, 0, work.chosen},
         score_(params, work.sequence, work.band.diagonal,
                params.scale * descale(params.q_descale) * descale(params.k_descale)),
         softmax_(score_.unit()),
@@ -57,7 +57,8 @@ class ForwardRows {
       place_.first_key = step * Config::kKeys;
     else if constexpr (Score<Config, Place>::kReadsPlaces || Config::kDropout)
       place_.first_key = max(walker_.take(step).tile, 0) * Config::kKeys;
-    place_.first_query = opaque(work_.first_query);  // or each element of a bias keeps an address in registers
+    if constexpr (Config::kIndexed) entries_.fetch(place_.chosen, place_.first_key);
+    place_.first_query = opaque(place_.first_query);  // or each element of a bias keeps an address in registers
     score_.fetch(place_);
   }
 
@@ -66,39 +67,60 @@ class ForwardRows {
     if constexpr (Config::kListed) {
       partial_ = partial_steps_.has(step);
       if (!rarely(partial_)) return;
-      const Visit visit = partial_steps_.take(step);
+      const Visit visit = partial_steps_.take(step, work_.first_steps);
+      partial_ = visit.slot != Visit::kShown || (kScalesAtEdges && score_.scales_first());
       const Place place{work_.first_query, work_.head, place_.first_row, visit.tile * Config::kKeys};
       bits_.fetch(params_, work_, place, partial_steps_.row(), visit.slot, place_.first_row);
     }
   }
-
-  // False if the last `fetch_bits` found that its tile hides nothing.
-  DEVICE bool may_hide() const { return !Config::kListed || partial_; }
 
   // Makes the tile's random bytes, best while its product runs.
   DEVICE void draw() { dropout_.draw(place_); }
 
   // Turns the tile's products into weights.
   DEVICE void weigh(Scores& scores) {
-    if constexpr (!kScalesAtEdges) score_.scale_if_unusual(scores);
-    scores.update([&](float product, int r, int c) {
-      const float logit = score_.logit(product, place_, r, c).value;
-      return score_.allows(place_, r, c) ? logit : -kInfinity;
-    });
-    if constexpr (Config::kListed) {
-      if (rarely(partial_)) {
-        if constexpr (kScalesAtEdges) score_.scale_if_unusual(scores);
-        bits_.hide(scores);
-      }
-    } else if (rarely(u32(place_.first_key - interior_begin_) >= interior_starts_)) {
-      if constexpr (kScalesAtEdges) score_.scale_if_unusual(scores);
-      const bool before = place_.first_key < interior_begin_;
-      if (!before || interior_starts_ == 0) hide(scores, [](Range seen, int key) { return key >= seen.end; });
-      if (before) hide(scores, [](Range seen, int key) { return key < seen.begin; });
-    }
+    make_logits(scores);
+    hide_unseen(scores);
     softmax_.raise_maximum(scores);
     softmax_.exponentiate(scores);
     scores.update([&](float weight, int r, int c) { return dropout_.apply(weight, r, c); });
+  }
+
+  // The same with `rescale` and the rounding, for a wave that has no product in flight. A step that needs no care hides
+  // nothing and seeks no maximum, and takes only that one test. An item's first step goes the other way, to
+  // `look_ahead`.
+  DEVICE bool needs_care(int step) const { return step < carefree_from_; }
+  template <class Weights, class Sums>
+  DEVICE void weigh_optimistically(int step, Scores& scores, Weights& weights, Sums& sums) {
+    auto take_care = [&] {
+      softmax_.raise_maximum(scores);
+      softmax_.rescale(sums);
+      look_ahead(step);
+    };
+    auto keep = [&](auto weight) { weights.round([&](int r, int c) { return dropout_.apply(weight(r, c), r, c); }); };
+    const bool careful = needs_care(step);
+    make_logits(scores);
+    if (rarely(careful)) {
+      if constexpr (!Config::kListed) place_.first_key = step * Config::kKeys;
+      hide_unseen(scores);
+      take_care();
+    }
+    auto added = softmax_.exponentiate(scores, keep);
+    if (rarely(wave_any(added.may_have_beaten() & !careful))) {
+      take_care();
+      added = softmax_.exponentiate(scores, keep);
+    }
+    softmax_.add(added);
+  }
+
+  // Finds how many of the steps after this one need no care.
+  DEVICE void look_ahead(int step) {
+    int lowest;
+    if constexpr (Config::kListed)
+      lowest = partial_steps_.unmarked_from(step);
+    else
+      lowest = is_interior((step - 1) * Config::kKeys) ? ceil_div(interior_begin_, Config::kKeys) : step;
+    carefree_from_ = wave_uniform(softmax_.is_settled() ? lowest : step);
   }
 
   template <class Sums>
@@ -106,6 +128,8 @@ class ForwardRows {
     softmax_.rescale(sums);
   }
 
+  // What `rescale` multiplies a row by.
+  DEVICE float correction(int r) const { return softmax_.correction(r); }
   DEVICE float sum_of_weights(int r) const { return softmax_.sum(r); }
 
   // Writes the LSE, and gives the factor that turns each row of the sums into the output.
@@ -143,17 +167,45 @@ class ForwardRows {
     if (rarely(!all_live())) sums.update([&](float x, int r, int) { return is_live(r) ? x : 0; });
   }
 
+  // `output` holds the columns from `first_column` on.
   template <class Sums>
-  DEVICE void store(const Sums& output) const {
-    store_rows<Output>(output, Config::kValueDim, [&](int r) { return destination<Output>(params_.out, r); });
+  DEVICE void store(const Sums& output, int first_column = 0) const {
+    store_rows<Output>(output, Config::kValueDim - first_column,
+                       [&](int r) { return destination<Output>(params_.out, r, first_column); });
   }
 
   DEVICE bool all_live() const { return queries().end <= work_.band.queries; }
 
  private:
+  DEVICE bool is_interior(int first_key) const { return u32(first_key - interior_begin_) < interior_starts_; }
+
+  DEVICE void make_logits(Scores& scores) const {
+    if constexpr (!kScalesAtEdges) score_.scale_if_unusual(scores);
+    scores.update([&](float product, int r, int c) {
+      const float logit = score_.logit(product, place_, r, c).value;
+      return score_.allows(place_, r, c) ? logit : -kInfinity;
+    });
+  }
+
+  DEVICE void hide_unseen(Scores& scores) const {
+    if constexpr (Config::kIndexed) {
+      entries_.hide_skipped(place_.chosen, scores);
+    } else if constexpr (Config::kListed) {
+      if (rarely(partial_)) {
+        if constexpr (kScalesAtEdges) score_.scale_if_unusual(scores);
+        bits_.hide(scores);
+      }
+    } else if (rarely(!is_interior(place_.first_key))) {
+      if constexpr (kScalesAtEdges) score_.scale_if_unusual(scores);
+      const bool before = place_.first_key < interior_begin_;
+      if (!before || interior_starts_ == 0) hide(scores, [](Range seen, int key) { return key >= seen.end; });
+      if (before) hide(scores, [](Range seen, int key) { return key < seen.begin; });
+    }
+  }
+
   DEVICE auto find_partial_steps() const {
     if constexpr (Config::kListed)
-      return PartialSteps(params_.lists, work_.walk, work_.first_marks, kScalesAtEdges && score_.scales_first());
+      return PartialSteps(params_.lists, work_.walk, work_.first_steps, kScalesAtEdges && score_.scales_first());
     else
       return None{};
   }
@@ -176,13 +228,13 @@ class ForwardRows {
 
   // Null for a row that has no token.
   template <class T>
-  DEVICE T* destination(const View& view, int r) const {
+  DEVICE T* destination(const View& view, int r, int column = 0) const {
     const Span& span = work_.sequence.queries;
-    const bool spare =
-        Config::kQueries % Config::kPackedHeads != 0 && place_.row(r) >= Work::kTileQueries * Config::kPackedHeads;
+    constexpr int kUsedRows = Work::kTileQueries * Config::kPackedHeads;
+    const bool spare = kUsedRows < Config::kQueries && place_.row(r) >= kUsedRows;
     if (spare || place_.query(r) >= span.capacity) return nullptr;
     return locate<T>(view, span.entry, place_.head(r), work_.first_output + place_.query(r)) +
-           (Config::kSplit ? work_.split * view.split : 0);
+           (Config::kSplit ? work_.split * view.split : 0) + column;
   }
 
   // Masks one side of the band.
@@ -203,9 +255,11 @@ class ForwardRows {
   If<Config::kListed, PartialSteps> partial_steps_;
   bool partial_;
   If<Config::kListed, MaskBits<Config, Place>> bits_;
+  If<Config::kIndexed, ChosenEntries<Config::kKeys>> entries_;
   // A tile is on no edge if its first key is one of so many, from this one on.
   int interior_begin_;
   u32 interior_starts_;
+  int carefree_from_;
 };
 
 }  // namespace flash_ck

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/forward_work.h"
-#include "tile/copy.h"
+#include "tile/widening_copy.h"
 
 namespace flash_ck {
 
@@ -18,14 +18,20 @@ class KeyStream {
   using Copied = If<Config::kWidensLate, T, Stored>;
 
  public:
-  static constexpr int kDepth = round_up(Config::kHeadDim, max(32, Product::kDepth)),
-                       kWidth = round_up(Config::kValueDim, 32);
+  // Values that are the keys' leading columns are read from the keys' tile, unless they are fp8 and need an image.
+  static constexpr bool kOneTile = Config::kSharedValues && sizeof(T) == 2;
+  static constexpr int kWidth = round_up(Config::kValueDim, 32 * Config::kWavesPerQuery);
+  static constexpr int kDepth = round_up(max(Config::kHeadDim, kOneTile* kWidth), max(32, Product::kDepth));
+  // Without a transposing read, values get a transposed image, if there is room for its padding.
+  static constexpr bool kTransposes =
+      Config::kColumnMajorValues || (!Product::kReadsTransposed && (sizeof(T) == 1 || kWidth <= 256));
   using KeyTile = SharedTile<Product, kKeys, kDepth / kPairing>;
   using ValueTile =
-      SharedTile<Product, kKeys, kWidth / kPairing,
-                 Product::kReadsTransposed && !Config::kColumnMajorValues ? Images::kPlain : Images::kTransposed>;
+      If<kOneTile, KeyTile,
+         SharedTile<Product, kKeys, kWidth / kPairing, kTransposes ? Images::kTransposed : Images::kPlain>>;
   using KeyCopy =
-      TileCopy<KeyTile, Copied, Config::kHeadDim / kPairing, kThreads, Config::kAsync, Config::kKeyLoadBytes>;
+      If<Config::kScaledRows, WideningCopy<T, Stored, kKeys, Config::kHeadDim, kThreads, true>,
+         TileCopy<KeyTile, Copied, Config::kHeadDim / kPairing, kThreads, Config::kAsync, Config::kKeyLoadBytes>>;
   using ValueCopy =
       If<Config::kColumnMajorValues, ColumnMajorCopy<ValueTile, Stored, Config::kValueDim, kThreads>,
          TileCopy<ValueTile, Copied, Config::kValueDim / kPairing, kThreads, Config::kAsync, Config::kValueLoadBytes>>;
@@ -45,7 +51,7 @@ class KeyStream {
   // Each step of the walk is given once and in order, to this or to `pages_of`.
   DEVICE void fetch(KeyTile& keys, ValueTile& values, int step) {
     const int first = walker_.take(step).tile * kKeys;
-    keys_.fetch(keys, key_rows_.template from<kKeys>(first));
+    fetch_keys(keys, first, first);
     fetch_values(values, first, first);
   }
 
@@ -53,7 +59,7 @@ class KeyStream {
   using Pages = TilePages<kKeys, Config::kPageRun>;
   DEVICE Pages pages_of(int step) { return key_rows_.template pages_from<kKeys>(walker_.take(step).tile * kKeys); }
 
-  DEVICE void fetch_keys(KeyTile& destination, const Pages& pages) { keys_.fetch(destination, key_rows_.from(pages)); }
+  DEVICE void fetch_keys(KeyTile& destination, const Pages& pages) { fetch_keys(destination, pages.first, pages); }
 
   DEVICE void fetch_values(ValueTile& destination, const Pages& pages) {
     fetch_values(destination, pages.first, pages);
@@ -73,29 +79,61 @@ class KeyStream {
   }
 
   DEVICE void commit_keys(KeyTile& destination) const { keys_.commit(destination); }
-  DEVICE void commit_values(ValueTile& destination) const { values_.commit(destination); }
+  DEVICE void commit_values(ValueTile& destination) const {
+    if constexpr (!kOneTile) values_.commit(destination);
+  }
 
  private:
+  using Rows = TokenRows<Stored, Config::kPageRun>;
+
+  // `rows(i, bytes)` of the tile that starts at `first`, which `where` tells again or gives the pages of.
+  template <class Where>
+  DEVICE auto rows_of(const Rows& rows, int first, const Where& where) const {
+    if constexpr (Config::kIndexed) {
+      return [&, first](u32 row, u32 bytes) {
+        const int key = work_.chosen.position(first + row);
+        return advanced(row_or_zeros(rows(key), key != ChosenKeys::kSkipped), bytes);
+      };
+    } else {
+      return rows.template from<kKeys>(where);
+    }
+  }
+
+  template <class Where>
+  DEVICE void fetch_keys(KeyTile& destination, int first, const Where& where) {
+    const auto keys = rows_of(key_rows_, first, where), values = rows_of(value_rows_, first, where);
+    constexpr u32 kValueBytes = Config::kValueDim * sizeof(Stored);
+    if constexpr (!Config::kSharedValues)
+      keys_.fetch(destination, keys);
+    else if constexpr (Config::kScaledRows || Config::kHeadDim == Config::kValueDim)
+      keys_.fetch(destination, values);
+    else
+      keys_.fetch(destination, [&](u32 row, u32 bytes) {
+        return bytes < kValueBytes ? values(row, bytes) : keys(row, bytes - kValueBytes);
+      });
+  }
+
   template <class Where>
   DEVICE void fetch_values(ValueTile& destination, int first, const Where& where) {
     if constexpr (Config::kColumnMajorValues)
       values_.fetch(work_.sequence.keys.template token<const T>(params_.v, work_.kv_head, first), params_.v.column,
                     live_ - first);
-    else
-      values_.fetch(destination, value_rows_.template from<kKeys>(where));
+    else if constexpr (!kOneTile)
+      values_.fetch(destination, rows_of(value_rows_, first, where));
   }
 
   // A fetch past a split's first tile then reads one row, which the cache has, and so needs no branch round it.
   static DEVICE Range live_keys(const Work& work) {
-    const Range live = work.band.live_keys();
-    return Config::kLooksAhead && !Config::kListed ? live & Range{work.walk.steps.begin * kKeys, live.end} : live;
+    const Range live = work.wanted_keys();
+    if constexpr (!Config::kLooksAhead || Config::kListed || Config::kIndexed) return live;
+    return live & Range{work.walk.steps.begin * kKeys, live.end};
   }
 
   const AttentionParams& params_;
   const Work& work_;
   Walker<Config::kListed> walker_;
   Range live_;
-  TokenRows<Stored, Config::kPageRun> key_rows_, value_rows_;
+  Rows key_rows_, value_rows_;
   KeyCopy keys_;
   ValueCopy values_;
 };

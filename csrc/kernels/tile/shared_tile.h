@@ -63,14 +63,14 @@ struct SharedMatrix {
   DEVICE T* at(int row, int column) { return elements + offset(row, column); }
 
   // Operands whose outer axis starts at `first`, and runs along the rows, or (kTransposed) along the columns.
-  template <bool kTransposed>
+  template <bool kTransposed, class Product = Mma>
   struct Reader {
     const T* origin;
     int first_column;
 
     template <Side kSide>
-    DEVICE typename Mma::Operand get(int block, int step) const {
-      const int outer = block * Mma::kSize, depth = step * Mma::kDepth;
+    DEVICE typename Product::Operand get(int block, int step) const {
+      const int outer = block * Mma::kSize, depth = step * Product::kDepth;
       const u32 first_row = kTransposed ? depth : outer, first = first_column + (kTransposed ? outer : depth);
       auto at = [&](int row, int column) {
         const T* lane = origin + offset(row, column);
@@ -81,13 +81,14 @@ struct SharedMatrix {
           return lane + (start_of(first_row) + first);
       };
       if constexpr (kTransposed)
-        return Mma::template read_transposed<kSide>(at);
+        return Product::template read_transposed<kSide>(at);
       else
         return Mma::template read<kSide>(at);
     }
   };
   DEVICE Reader<false> rows(int first) const { return {elements + start_of(first), 0}; }
-  DEVICE Reader<true> columns(int first) const {
+  template <class Product>
+  DEVICE Reader<true, Product> columns(int first) const {
     if constexpr (kSwizzled)
       return {elements, first};
     else
@@ -124,21 +125,23 @@ struct SharedTile : TileImages<MmaType, kRowCount, kColumnCount, kImages, kWrite
   static constexpr bool kPlain = kImages != Images::kTransposed, kTransposed = kImages != Images::kPlain;
 
   DEVICE auto rows(int first = 0) const { return this->plain.rows(first); }
+  template <class Product = Mma>
   DEVICE auto columns(int first = 0) const {
     if constexpr (kTransposed)
       return this->transposed.rows(first);
     else
-      return this->plain.columns(first);
+      return this->plain.template columns<Product>(first);
   }
 
-  // Rounds a wave's fragment of 16-bit elements into the rows from `first_row` on.
-  template <class Frag>
-  DEVICE void store(const Frag& fragment, int first_row) {
+  DEVICE void write_cell(int row, int column, const Words<4>& cell) { write_shared(this->plain.at(row, column), cell); }
+
+  // Rounds the elements `value(r, c)` of a wave's fragment to 16 bits, and puts its corner here.
+  template <class Frag, class Value>
+  DEVICE void store(const Value& value, int first_row, int first_column) {
     UNROLL
     for (int part = 0; part < parts<Frag>(); ++part) {
-      store_part<Frag>(part, first_row, [&](int r, int c) {
-        return pack_operand_word<T>(c / 2, [&](int i) { return fragment(r, i); });
-      });
+      auto pair = [&](int r, int c) { return pack_operand_word<T>(c / 2, [&](int i) { return value(r, i); }); };
+      store_part<Frag>(part, first_row, pair, first_column);
     }
   }
 
@@ -148,12 +151,12 @@ struct SharedTile : TileImages<MmaType, kRowCount, kColumnCount, kImages, kWrite
     return Frag::kLaneRows * Frag::kLaneColumns / (kPlain ? Frag::kRun : 2);
   }
   template <class Frag, class Pair>
-  DEVICE void store_part(int part, int first_row, Pair pair) {
+  DEVICE void store_part(int part, int first_row, Pair pair, int first_column = 0) {
     static_assert(kWriter == Writer::kFragment && kPlain != kTransposed && sizeof(T) == 2);
     constexpr int kRowParts = parts<Frag>() / Frag::kLaneRows, kWidth = Frag::kLaneColumns / kRowParts;
     const int r = part / kRowParts, c = part % kRowParts * kWidth;
     const int row = first_row + Frag::lane_row() + Frag::row_offset(r);
-    const int column = Frag::lane_column() + Frag::column_offset(c);
+    const int column = first_column + Frag::lane_column() + Frag::column_offset(c);
     Words<kWidth / 2> words;
     UNROLL
     for (int i = 0; i < kWidth / 2; ++i) words[i] = pair(r, c + 2 * i);

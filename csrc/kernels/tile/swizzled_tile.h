@@ -24,11 +24,14 @@ struct alignas(1024) SwizzledTile {
     return &panels[column / kPanelColumns][row][column % kPanelColumns ^ row % 8 * kCellColumns];
   }
 
+  DEVICE void write_cell(u32 row, u32 column, const Words<4>& cell) { store_shared(at(row, column), cell); }
+
   // One thread calls these. The map's axes are (column, head, token, entry), and its box is one panel wide.
+  template <int kFirstPanel = 0, int kEndPanel = kPanels>
   DEVICE void load(const TensorMap& map, Barrier& barrier, int head, int token, int entry, int first_row = 0) {
     UNROLL
-    for (int p = 0; p < kPanels; ++p)
-      tensor_load(panels[p][first_row], map, barrier, p * kPanelColumns, head, token, entry);
+    for (int p = kFirstPanel; p < kEndPanel; ++p)
+      tensor_load(panels[p][first_row], map, barrier, (p - kFirstPanel) * kPanelColumns, head, token, entry);
   }
   DEVICE void store(const TensorMap& map, int head, int token, int entry, int first_row) const {
     UNROLL
@@ -63,9 +66,10 @@ struct alignas(1024) SwizzledTile {
     static constexpr u32 kPanelBytes = kRows * 128;
     u32 start;  // in units of 16 bytes
 
-    DEVICE u64 get(int step) const {
+    DEVICE u64 get(int step, int outer = 0) const {
       constexpr u32 kHigh = 1024 / 16 | 1 << 30;  // 8 rows to the next 8; the 128-byte swizzle
-      const u32 offset = kTransposed ? step * 16 * 128 : step / 4 * kPanelBytes + step % 4 * 32;
+      const u32 offset = kTransposed ? step * 16 * 128 + outer / kPanelColumns * kPanelBytes
+                                     : step / 4 * kPanelBytes + step % 4 * 32 + outer * 128;
       return u64(kHigh) << 32 | (start + (offset / 16 | kPanelBytes / 16 << 16));
     }
   };
@@ -128,21 +132,26 @@ struct AddendStep {
 enum class Sum { kSet, kAdd };
 
 // Starts sums (+)= rows x columns across a warpgroup, as one group for `wait_for_products`. The rows are Operands or a
-// descriptor. Any `further` steps are AddendSteps.
-template <Sum kSum, class T, int kDepth, class Sums, class Rows, class Columns, class... Steps>
+// descriptor. Any `further` steps are AddendSteps. No instruction makes more than kWidest columns.
+template <Sum kSum, class T, int kDepth, int kWidest = 256, class Sums, class Rows, class Columns, class... Steps>
 DEVICE void start_product(Sums& sums, Rows&& rows, const Columns& columns, const Steps&... further) {
   constexpr bool kInRegisters = requires { rows.operands; };
   if constexpr (kInRegisters) pin(rows);
   if constexpr (kSum == Sum::kAdd) pin(sums);
   wgmma_fence();
-  auto issue = [&]<bool kAdd>(int step) {
-    using Instruction = Wgmma<Sums::kColumns>;
+  auto issue_from = [&]<bool kAdd, int kFirst>(int step) {
+    using Instruction = Wgmma<min(Sums::kColumns - kFirst, kWidest)>;
+    auto* const part = sums.blocks[0] + kFirst / 16;
     if constexpr (kInRegisters)
-      Instruction::template issue<T, kAdd, false, Columns::kTransposed>(sums.blocks[0], rows.operands[0][step],
-                                                                        columns.get(step));
+      Instruction::template issue<T, kAdd, false, Columns::kTransposed>(part, rows.operands[0][step],
+                                                                        columns.get(step, kFirst));
     else
-      Instruction::template issue<T, kAdd, Plain<Rows>::kTransposed, Columns::kTransposed>(
-          sums.blocks[0], rows.get(step), columns.get(step));
+      Instruction::template issue<T, kAdd, Plain<Rows>::kTransposed, Columns::kTransposed>(part, rows.get(step),
+                                                                                           columns.get(step, kFirst));
+  };
+  auto issue = [&]<bool kAdd>(int step) {
+    issue_from.template operator()<kAdd, 0>(step);
+    if constexpr (Sums::kColumns > kWidest) issue_from.template operator()<kAdd, kWidest>(step);
   };
   issue.template operator()<kSum == Sum::kAdd>(0);
   UNROLL

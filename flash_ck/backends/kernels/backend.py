@@ -49,6 +49,8 @@ class Kernels:
         call = conform.attention(call, forward=False)
         head_dim, value_dim = call.q.size(-1), call.v.size(-1)
         call, dbias = _bias_gradient_buffer(call, gradients)
+        if dbias is not None:
+            self._launcher.fill_scores(dbias, None)  # the kernels skip what the band hides
         written = gradients._replace(
             out=conform.readable(gradients.out, value_dim),
             dout=conform.readable(gradients.dout, value_dim),
@@ -61,8 +63,12 @@ class Kernels:
         conform.copy_back(gradients.dq, written.dq)
         conform.copy_back(gradients.dk, written.dk)
         conform.copy_back(gradients.dv, written.dv)
-        if gradients.dbias is not None and dbias is not None and dbias is not gradients.dbias:
+        if gradients.dbias is None or dbias is None or dbias is gradients.dbias:
+            return
+        if gradients.deterministic:
             gradients.dbias.copy_(dbias.sum_to_size(gradients.dbias.shape))
+        else:
+            self._launcher.fill_scores(gradients.dbias, dbias)
 
     def append(self, call: Append, rotated_q: Tensor | None) -> None:
         if not self._launcher.append(call, rotated_q):
@@ -97,13 +103,12 @@ def _scores_shape(call: Attention) -> tuple[int, ...]:
 
 
 def _bias_gradient_buffer(call: Attention, gradients: Gradients) -> tuple[Attention, Tensor | None]:
-    """The kernels skip what the band hides, so the buffer starts as zeros."""
     if call.bias is None or gradients.dbias is None:
         return call, None
     full = _scores_shape(call)
     if call.bias.shape == full:
-        return call, gradients.dbias.zero_()
+        return call, gradients.dbias
     if gradients.deterministic:
         # Atomic additions have no order, so each score gets an element of its own, to be summed afterwards.
-        return call._replace(bias=call.bias.expand(full)), call.bias.new_zeros(full)
-    return call, torch.zeros_like(gradients.dbias, dtype=torch.float32)
+        return call._replace(bias=call.bias.expand(full)), call.bias.new_empty(full)
+    return call, torch.empty_like(gradients.dbias, dtype=torch.float32)

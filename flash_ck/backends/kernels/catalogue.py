@@ -101,6 +101,9 @@ class Catalogue:
     def block_table(self) -> Loaded:
         return self._load("a BlockMask's table", helpers.block_table())
 
+    def fill_scores(self, out: Tensor) -> Loaded:
+        return self._load("a bias's gradient", helpers.fill_scores(dtype_name(out.dtype)))
+
     def random_bytes(self) -> Loaded:
         return self._load("dropout's bytes", helpers.random_bytes())
 

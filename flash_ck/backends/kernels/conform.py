@@ -8,7 +8,7 @@ from torch import Tensor
 from flash_ck import _C
 from flash_ck.backends.protocol import Append
 from flash_ck.call import Attention
-from flash_ck.limits import CELL_BYTES, padded_dim
+from flash_ck.limits import CELL_BYTES, NARROW_HEAD_DIM, padded_dim
 from flash_ck.rtc.toolchain.kernel import dtype_name
 from flash_ck.rtc.toolchain.targets import Target
 
@@ -79,6 +79,8 @@ def _reads_in_place(call: Attention) -> bool:
     chooses = (call.block_table, call.seqused_k, call.cache_batch_idx, call.leftpad_k, call.indices)
     if call.dropout_p or (call.window_left < 0 and all(each is None for each in chooses)):
         return False
+    if call.indices is not None and (call.k.stride(-1), call.v.stride(-1)) != (1, 1):
+        return False  # the zeros that stand in for a skipped key are contiguous
     # With one split, the choice must not depend on a sequence's companions.
     return call.num_splits == 1 or call.k.numel() > _MAX_COPY * call.q.numel()
 
@@ -102,7 +104,8 @@ def attention(call: Attention, *, forward: bool) -> Attention:
         return indices(call)._replace(q=q)
     any_layout = forward and call.qv is None  # shared values are read in whole cells
     in_place = any_layout and _reads_in_place(call)
-    transposes = any_layout and call.block_table is None and _C.is_column_major(v)
+    in_runs = call.block_table is None and call.indices is None
+    transposes = any_layout and in_runs and max(head_dim, value_dim) <= NARROW_HEAD_DIM and _C.is_column_major(v)
     return indices(call)._replace(
         q=q,
         k=k if in_place and _C.load_bytes(k) else readable(k, head_dim),

@@ -30,6 +30,21 @@ def _whole(*keys: int, queries: int = 32, **more: Any) -> tuple[Tiling, ...]:
     return tuple(Tiling(queries=queries, keys=n, waves=n // 16, whole=True, suits=Suits(keys=n), **more) for n in keys)
 
 
+def _mfma_wide(keys: int) -> Tier:
+    """The sums and the queries of 16 rows take 200 registers."""
+    wide = partial(_forward, queries=64, keys=keys, fp8=False)
+    return tier(
+        576,
+        wide(queries=16, keys=32, waves_per_query=4, shared_values=True, suits=DECODE),
+        wide(queries=16, waves_per_query=4, suits=DECODE),
+        wide(keys=32, shared_values=True, suits=PLAIN),
+        wide(suits=PLAIN),
+        wide(queries=32, waves_per_query=2),
+        wide(queries=32, keys=32, block_size=32, waves_per_query=4, fp8=True),
+        value_dim=512,
+    )
+
+
 # A compute unit's blocks share 64 KiB of LDS, so a second stage, which saves a barrier, often costs a block.
 CDNA3 = Tables(
     forward=(
@@ -55,6 +70,7 @@ CDNA3 = Tables(
         ),
         # The sums and the queries alone take 192 registers, so a SIMD has one wave.
         tier(256, _decode(), _mfma(queries=128, keys=32, occupancy=1)),
+        _mfma_wide(keys=16),
     ),
     backward=(
         tier(
@@ -72,6 +88,7 @@ CDNA3 = Tables(
             *_whole(32, 64, transposed_images=True),
         ),
         tier(256, _mfma_backward(keys=64, block_size=16, transposed_images=False)),  # two images would overflow LDS
+        tier(512, _mfma_backward(queries=16, keys=32, block_size=16, waves_per_key=2, transposed_images=False)),
     ),
 )
 
@@ -106,6 +123,7 @@ CDNA4 = Tables(
             _short_forward,
         ),
         tier(256, _decode(), _direct(queries=128, keys=32, occupancy=1)),
+        _mfma_wide(keys=32),
     ),
     backward=(
         tier(
@@ -117,6 +135,7 @@ CDNA4 = Tables(
         ),
         tier(128, _cdna4_backward(keys_in_registers=False), *_whole(32, 64, 128)),
         tier(256, _cdna4_backward(keys=64, block_size=16, keys_in_registers=False)),
+        tier(512, _cdna4_backward(keys=32, block_size=16, waves_per_key=2, keys_in_registers=False, stages=1)),
     ),
 )
 
@@ -130,6 +149,8 @@ _wmma_backward = (
     ),
     tier(128, Tiling(queries=16, keys=64, waves=8, waves_per_key=2, transposed_images=True)),
     tier(256, Tiling(queries=16, keys=32, waves_per_key=2, on_demand=True)),  # K and V take half of the LDS
+    # LDS has no room for V beside K, q and dout.
+    tier(512, Tiling(queries=16, keys=16, waves_per_key=4, values_in_registers=True, on_demand=True)),
 )
 _wmma_64 = tier(
     64,
@@ -141,6 +162,7 @@ _wmma_64 = tier(
 )
 # The sums take half of the registers, and the queries half of the LDS.
 _wmma_256 = tier(256, Tiling(queries=64, keys=16, suits=PLAIN), Tiling(queries=64, keys=16, on_demand=True))
+_wmma_wide = tier(576, Tiling(queries=16, keys=16, waves_per_query=4, on_demand=True), value_dim=512)
 
 # Both halves of a wave hold each operand, so queries take as many registers as the sums, and features send them to LDS.
 RDNA3 = Tables(
@@ -154,6 +176,7 @@ RDNA3 = Tables(
             Tiling(queries=128, keys=32, waves=8),
         ),
         _wmma_256,
+        _wmma_wide,
     ),
     backward=_wmma_backward,
 )
@@ -169,6 +192,7 @@ RDNA4 = Tables(
             _forward(queries=64, keys=32, stages=2),
         ),
         _wmma_256,
+        _wmma_wide,
     ),
     backward=_wmma_backward,
 )

@@ -24,6 +24,8 @@ class Cdna(Portable):
         return tiling.keys == 32
 
     def _own_refusal(self, problem: Features, tiling: Tiling) -> str | None:
+        if problem.indexed or problem.shared_values:
+            return "it streams runs of keys, and values of their own"
         if problem.op != "bwd" and tiling.asynchronous and (problem.head_dim % 32 or problem.value_dim % 32):
             return "its loads straight into LDS need head dims that are multiples of 32"
         if tiling.asynchronous and problem.reworks_values:

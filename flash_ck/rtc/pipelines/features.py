@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from flash_ck.limits import MAX_FORWARD_HEAD_DIM, MAX_HEAD_DIM, SCALED_HEAD_DIM, SCALED_VALUE_DIM
+from flash_ck.limits import MAX_FORWARD_HEAD_DIM, MAX_HEAD_DIM, NARROW_HEAD_DIM, SCALED_HEAD_DIM, SCALED_VALUE_DIM
 from flash_ck.rtc.toolchain.kernel import dtype_name
 
 HALVES = ("float16", "bfloat16")
@@ -85,6 +85,7 @@ class Features:
 
     # Only the library's own launches have these, and tuning results do not tell them apart.
     _short: bool = field(default=False, repr=False)  # the tiles for short sequences may serve it
+    _finer: bool = field(default=False, repr=False)  # the usual tiles would not fill the GPU
     _listed: bool = field(default=False, repr=False)
     _mask_function: MaskFunction | None = field(default=None, repr=False)
 
@@ -113,6 +114,8 @@ class Features:
             raise ValueError(f"page_size must not be negative, got {self.page_size}")
         if self.column_major_values and (self.page_size or self.cache_dtype in FP8 or self.value_load_bytes < 16):
             raise ValueError("column_major_values needs 16-bit values that are not paged, and no value_load_bytes")
+        if self.column_major_values and (self.indexed or max(self.head_dim, self.value_dim) > NARROW_HEAD_DIM):
+            raise ValueError(f"column_major_values needs head dims up to {NARROW_HEAD_DIM}, and is not indexed")
         least = 16 if self.op == "bwd" else 1 if self.cache_dtype in FP8 else 2
         if (given := min(self.key_load_bytes, self.value_load_bytes)) < least:
             raise ValueError(f"key_load_bytes and value_load_bytes must be at least {least} here, got {given}")
@@ -157,7 +160,7 @@ class Features:
             if dtype is None:
                 return 0
             itemsize = {"float32": 4, "int32": 4, "int64": 8}.get(str(dtype), 2)
-            return itemsize if aligned and self.op != "bwd" else max(itemsize, 4)
+            return itemsize if aligned and self.op != "bwd" and not self.indexed else max(itemsize, 4)
 
         pairwise = loaded(self.bias_dtype, self.aligned_bias) + self.loads_mask * loaded(
             self.mask_dtype, self.aligned_mask
@@ -179,8 +182,8 @@ class Features:
         """Their types and values in a kernel's Config."""
         types: dict[str, object] = {}
         values: dict[str, Any] = {
-            "kAlignedBias": self.aligned_bias,
-            "kAlignedMask": self.aligned_mask and not self._listed,
+            "kAlignedBias": self.aligned_bias and not self.indexed,
+            "kAlignedMask": self.aligned_mask and not self._listed and not self.indexed,
             "kListed": self._listed,
         }
         for each in (each for each in fields(self) if each.metadata):

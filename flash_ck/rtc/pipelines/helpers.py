@@ -90,6 +90,13 @@ def random_bytes() -> Kernel:
     return instantiate("RandomBytes", "pipelines/random_bytes.h", threads=64, types={}, values={})
 
 
+def fill_scores(dtype: object) -> Kernel:
+    header = "pipelines/fill_scores.h"
+    return instantiate(
+        "FillScores", header, threads=THREADS, params="FillScoresParams", types={"Output": dtype}, values={}
+    )
+
+
 def block_table() -> Kernel:
     header = "pipelines/block_table.h"
     return instantiate("BlockTable", header, threads=64, params="BlockTableParams", types={}, values={})

@@ -12,6 +12,7 @@ from flash_ck.rtc.toolchain.targets import Target
 _GROUP_THREADS, _GROUP_ROWS = 128, 64  # of a warpgroup
 _SWIZZLE_BYTES, _SWIZZLE_ROWS = 128, 8  # what TMA loads must be whole periods of its swizzle
 _WAVE_ROWS = 16
+_PANEL = 64  # the 16-bit columns of one period
 
 
 class Hopper(Pipeline):
@@ -19,8 +20,8 @@ class Hopper(Pipeline):
     tables: ClassVar = {"hopper": nvidia_tiles.HOPPER}
 
     def threads(self, problem: Features, target: Target, tiling: Tiling) -> int:
-        consumers = 2 if problem.op == "bwd" else tiling.queries // _GROUP_ROWS
-        return _GROUP_THREADS * (1 + consumers)
+        consumers = 2 if problem.op == "bwd" else tiling.queries // _GROUP_ROWS * tiling.waves_per_query
+        return _GROUP_THREADS * (1 + consumers + _needs_gathering(problem))
 
     def wave_rows(self, problem: Features, tiling: Tiling) -> int:
         return _WAVE_ROWS
@@ -35,7 +36,9 @@ class Hopper(Pipeline):
     def tensor_boxes(self, problem: Features, tiling: Tiling) -> dict[str, Box]:
         columns, heads = _SWIZZLE_BYTES // (1 if problem.dtype in FP8 else 2), tiling.packed_heads(problem)
         keys = (columns, 1, math.gcd(tiling.keys, problem.page_size), 1)
-        boxes = {"q": (columns, heads, tiling.queries // heads, 1), "k": keys, "v": keys}
+        boxes = {"q": (columns, heads, tiling.tile_queries(problem), 1)}
+        if not _needs_gathering(problem):
+            boxes |= {"k": keys, "v": keys}
         if problem.op == "bwd":
             boxes["dout"] = boxes["q"]
         if _stages_output(problem, tiling):
@@ -43,6 +46,16 @@ class Hopper(Pipeline):
         return boxes
 
     def _own_refusal(self, problem: Features, tiling: Tiling) -> str | None:
+        if tiling.optimistic and (problem.max_logits or problem.dtype in FP8):
+            return "it finds no maxima, and widens no values"
+        if problem.shared_values:
+            if not tiling.shared_values:
+                return "it reads the values from a tile of their own"
+            if problem.value_dim % _PANEL or (_needs_gathering(problem) and problem.head_dim % _PANEL):
+                return f"the two parts of a key must be whole panels of {_PANEL} columns"
+            return None
+        if problem.indexed:
+            return "TMA cannot gather chosen keys"
         if problem.cache_dtype != problem.dtype:
             return "TMA cannot widen an fp8 cache"
         if problem.page_size % _SWIZZLE_ROWS:
@@ -51,8 +64,23 @@ class Hopper(Pipeline):
             return "TMA needs rows of whole, aligned 16-byte cells"
         return None
 
+    def _header(self, problem: Features, tiling: Tiling) -> str:
+        return "wide_forward" if tiling.waves_per_query > 1 else super()._header(problem, tiling)
+
     def _own_config(self, problem: Features, tiling: Tiling) -> dict[str, int]:
-        return {"kStagesOutput": _stages_output(problem, tiling), "kPingPong": tiling.ping_pong}
+        if tiling.waves_per_query > 1:
+            return {"kGathers": _needs_gathering(problem)}
+        return {
+            "kStagesOutput": _stages_output(problem, tiling),
+            "kPingPong": tiling.ping_pong,
+            "kOptimistic": tiling.optimistic,
+            "kQueryStages": tiling.query_stages,
+        }
+
+
+def _needs_gathering(problem: Features) -> bool:
+    """Whether a warpgroup must copy the keys in place of TMA."""
+    return problem.indexed or problem.cache_dtype != problem.dtype or problem.page_size % _SWIZZLE_ROWS > 0
 
 
 def _stages_output(problem: Features, tiling: Tiling) -> bool:

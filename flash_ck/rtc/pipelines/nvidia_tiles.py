@@ -22,7 +22,15 @@ def _short(keys: int, *, up_to: int = 0, plain: bool = False, **more: Any) -> Ti
 
 
 _short_forward = partial(_short, stages=2, asynchronous=True, queries_in_registers=True, fp8=False)
+_wide = partial(_streamed, keys=16, waves_per_query=2, fp8=False)
 _whole = partial(_short, whole=True, asynchronous=True)
+
+
+def _shared_out(sharers: int, *, queries: int, waves: int = 8, **more: Any) -> Tiling:
+    return _streamed(
+        queries=queries, waves=waves, waves_per_key=sharers, query_slices=min(sharers, queries // 16), **more
+    )
+
 
 AMPERE = Tables(
     forward=(
@@ -59,6 +67,16 @@ AMPERE = Tables(
             _streamed(queries=64, keys=32, occupancy=2, column_major_kib=104),
             Tiling(queries=64, keys=32, suits=Suits(reworked=True)),
         ),
+        tier(
+            576,
+            _wide(queries=16, waves_per_query=4, stages=1, asynchronous=False, suits=Suits(rows=16, reworked=True)),
+            _wide(queries=16, waves=2, suits=DECODE),
+            _wide(queries=64, keys=32, waves=8, shared_values=True, shared_kib=144, suits=PLAIN),
+            _wide(queries=64, waves=8, shared_kib=140),
+            _wide(queries=32, stages=1, asynchronous=False),
+            _wide(queries=32, keys=32, waves=8, waves_per_query=4, stages=1, asynchronous=False, fp8=True),
+            value_dim=512,
+        ),
     ),
     backward=(
         # 32 keys a wave halve its reads of q and dout.
@@ -84,9 +102,15 @@ AMPERE = Tables(
         ),
         tier(
             256,
-            _streamed(queries=64, keys=64, waves=8, waves_per_key=2, shared_kib=202, suits=PLAIN),
-            _streamed(queries=32, keys=64, waves=8, waves_per_key=2, shared_kib=134),
-            _streamed(queries=32, keys=32, waves_per_key=2, stages=1),
+            _shared_out(2, queries=64, keys=64, shared_kib=210, suits=PLAIN),
+            _shared_out(2, queries=32, keys=64, shared_kib=139),
+            _shared_out(2, queries=32, keys=32, waves=4, stages=1),
+        ),
+        tier(
+            512,
+            _shared_out(4, queries=64, keys=32, stages=1, shared_kib=202),
+            _shared_out(4, queries=32, keys=32, stages=1, shared_kib=134),
+            _shared_out(4, queries=16, keys=16, waves=4, stages=1),
         ),
     ),
 )
@@ -96,6 +120,8 @@ _ping_pong = partial(_hopper, ping_pong=True)
 _staged = partial(_ping_pong, stages_output=True)
 # Few queries are bound by memory, which TMA reads a few percent faster than any loop of loads.
 _few = partial(_hopper, queries=64, stages=4, fp8=False, suits=SHORT)
+_two_groups = partial(_hopper, queries=64, keys=64, waves_per_query=2, fp8=False)
+_LATENT_DECODE = Suits(rows=512)  # up to four tokens of 128 heads
 _LISTED = Suits(listed=True, plain=True)  # a BlockMask's own blocks
 
 # More warpgroups hide more of one another's softmax, so each forward tile is as tall as the registers allow. A bias or
@@ -124,6 +150,14 @@ HOPPER = Tables(
         tier(192, _hopper(queries=128, keys=128, suits=PLAIN), _hopper(queries=128, keys=64), value_dim=128),
         tier(192, _hopper(queries=128, keys=96, suits=PLAIN), _hopper(queries=128, keys=64)),
         tier(256, _ping_pong(queries=128, keys=64, suits=LIGHT), _hopper(queries=128, keys=32)),
+        tier(
+            576,
+            _two_groups(shared_values=True, suits=_LATENT_DECODE),
+            _two_groups(shared_values=True),
+            _two_groups(stages=1, suits=SHORT),
+            _two_groups(stages=1),
+            value_dim=512,
+        ),
     ),
     backward=(
         tier(64, _hopper(queries=128, keys=128, suits=PLAIN), _hopper(queries=64, keys=128, stages=3)),

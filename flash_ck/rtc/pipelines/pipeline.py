@@ -22,13 +22,16 @@ class Pipeline(ABC):
         """Those for the problem's pass and head dims, best first, whether or not they can serve it."""
         tables = self.tables[target.family]
         tiers = tables.backward if problem.op == "bwd" else tables.forward
-        return next(t.tilings for t in tiers if problem.head_dim <= t.head_dim and problem.value_dim <= t.value_dim)
+        fitting = (t for t in tiers if problem.head_dim <= t.head_dim and problem.value_dim <= t.value_dim)
+        return next((t.tilings for t in fitting), ())
 
     def refusal(self, problem: Features, target: Target, tiling: Tiling) -> str | None:
         if reason := target.refusal(problem.dtype):
             return reason
         if tiling.fp8 not in (None, problem.dtype in FP8):
             return f"it is for {'fp8' if tiling.fp8 else '16-bit'} products"
+        if tiling.shared_values and not (problem.shared_values and problem.dtype not in FP8):
+            return "it is for values that are the keys' leading columns, under a 16-bit q"
         if (kib := max(tiling.shared_kib, tiling.column_major_kib * problem.column_major_values)) > target.shared_kib:
             return f"it needs {kib} KiB of shared memory, and {target.arch} has {target.shared_kib}"
         return self._own_refusal(problem, tiling)
@@ -61,12 +64,15 @@ class Pipeline(ABC):
                 "kSplit": partial,
                 "kFewQueries": tiling.few_queries,
                 "kPaged": problem.page_size > 0,
+                "kIndexed": problem.indexed,
+                "kSharedValues": problem.shared_values,
+                "kScaledRows": problem.scaled_rows,
                 "kDescale": problem.descale,
                 "kMaxLogits": problem.max_logits,
                 "kPackedHeads": tiling.packed_heads(problem),
                 "kQueriesInRegisters": tiling.queries_in_registers,
             }
-        direction = "whole_backward" if tiling.whole else "backward" if backward else "forward"
+        direction = self._header(problem, tiling)
         return instantiate(
             self.name.title() + direction.title().replace("_", ""),
             f"pipelines/{self.name}/{direction}.h",
@@ -76,6 +82,9 @@ class Pipeline(ABC):
             values=values | self._own_config(problem, tiling),
             mods=problem.mods,
         )
+
+    def _header(self, problem: Features, tiling: Tiling) -> str:
+        return "whole_backward" if tiling.whole else "backward" if problem.op == "bwd" else "forward"
 
     def folds_statistics(self, problem: Features) -> bool:
         """Whether the backward pass's products subtract the LSE and delta."""

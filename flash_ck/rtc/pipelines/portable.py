@@ -27,7 +27,8 @@ class Portable(Pipeline):
         return tiling.waves * target.wave_size
 
     def wave_rows(self, problem: Features, tiling: Tiling) -> int:
-        return (tiling.keys * tiling.waves_per_key if problem.op == "bwd" else tiling.queries) // tiling.waves
+        rows = tiling.keys * tiling.waves_per_key if problem.op == "bwd" else tiling.queries * tiling.waves_per_query
+        return rows // tiling.waves
 
     def resident_blocks(self, tiling: Tiling) -> int:
         return tiling.occupancy if tiling.widens_late else max((4 if tiling.stages > 2 else 8) // tiling.waves, 1)
@@ -41,6 +42,10 @@ class Portable(Pipeline):
             return "it is for the library's own launches, on short sequences"
         if tiling.widens_late and problem.cache_dtype == problem.dtype:
             return "it is for an fp8 cache under a 16-bit q"
+        if tiling.widens_late and problem.shared_values:
+            return "it reads the values from a tile of their own"
+        if problem.indexed and tiling.keys > 64:
+            return "a wave tests at most 64 chosen keys at once"
         if tiling.widens_late and problem.loads_pieces:
             return "its copies need rows of whole, aligned 16-byte cells"
         if tiling.stages > 2 and problem.reworks_values:
@@ -60,11 +65,13 @@ class Portable(Pipeline):
                 "kValuesInRegisters": tiling.keys_in_registers or tiling.values_in_registers,
                 "kTransposedImages": tiling.transposed_images,
                 "kWavesPerKey": tiling.waves_per_key,
+                "kQuerySlices": tiling.query_slices,
                 "kWhole": tiling.whole,
             }
-        page_run = _PAGE_RUN if self._looks_up_runs(tiling) and problem.page_size % _PAGE_RUN == 0 else 1
+        in_runs = self._looks_up_runs(tiling) and problem.page_size % _PAGE_RUN == 0 and not problem.indexed
         return shared | {
-            "kPageRun": page_run if problem.page_size else 0,
+            "kPageRun": 0 if not problem.page_size else _PAGE_RUN if in_runs else 1,
+            "kWavesPerQuery": tiling.waves_per_query,
             "kColumnMajorValues": problem.column_major_values,
             "kKeyLoadBytes": problem.key_load_bytes,
             "kValueLoadBytes": problem.value_load_bytes,

@@ -37,7 +37,7 @@ class Suits:
             fits = queries >= self.from_queries if self.from_queries else problem.op == "bwd" or queries <= SHORT_KEYS
             return -1 if problem._short and problem.seqlen_k <= self.keys and fits and not (self.plain and held) else 2
         if self.rows is not None:
-            return 0 if problem.seqlen_q * problem.packed_heads <= self.rows else 2
+            return 0 if (1 if problem.indexed else problem.seqlen_q) * problem.packed_heads <= self.rows else 2
         return 2 if (self.plain and held) or (self.light and held > 2) or problem.seqlen_q < self.from_queries else 1
 
 
@@ -57,17 +57,22 @@ class Tiling:
     looks_ahead: bool = field(default=False, compare=False)
     widens_late: bool = False  # forward, on NVIDIA: an fp8 cache is widened by each wave, after shared memory
     ping_pong: bool = field(default=False, metadata={"name": "takes_turns"})  # Hopper's forward: between its consumers
+    waves_per_query: int = 1  # forward: they share out the columns of the values
+    optimistic: bool = False  # Hopper's forward: most tiles seek no maximum
+    query_stages: int = 1  # Hopper's forward: with two, the next item's queries are there in time
     stages_output: bool = False  # Hopper's forward: out leaves through shared memory and TMA
 
     keys_in_registers: bool = False  # and their values. Backward, as are the next three
     values_in_registers: bool = False  # the values alone
     transposed_images: bool = False  # of q and dout, in place of gathers
     waves_per_key: int = 1
+    query_slices: int = field(default=1, compare=False)  # on NVIDIA: so many of those waves share out the scores
     whole: bool = False  # a block takes all of a sequence's keys, and the pass is one launch
 
     shared_kib: int = field(default=0, compare=False)  # what it needs, where some of its family have less
     column_major_kib: int = field(default=0, compare=False)  # and with column-major values, whose image is padded
     fp8: bool | None = field(default=None, compare=False)  # only for fp8 products; or, if False, never
+    shared_values: bool = field(default=False, compare=False)  # only where one tile holds both keys and values
     # From this `bytes_held` on, it is chosen only once it is built: see spills.py.
     may_spill_from: float = field(default=math.inf, compare=False)
     suits: Suits = field(default=Suits(), compare=False)
@@ -89,9 +94,12 @@ class Tiling:
     def rank(self, problem: Features) -> tuple[int, float]:
         """Under a mask of blocks, a tile that straddles several is visited for any one of them."""
         grain = problem._mask_function.grain if problem._listed and problem._mask_function else (0, 0)
-        sides = zip((self.queries // self.packed_heads(problem), self.keys), grain, strict=True)
+        sides = zip((self.tile_queries(problem), self.keys), grain, strict=True)
         blocks = math.prod((side + block - math.gcd(side, block)) / block for side, block in sides if block)
         return self.suits.rank(problem), blocks
+
+    def tile_queries(self, problem: Features) -> int:
+        return 1 if problem.indexed else self.queries // self.packed_heads(problem)
 
     def packed_heads(self, problem: Features) -> int:
         """As many of the problem's as divide them and fit."""

@@ -171,4 +171,32 @@ struct Mma : Layout<kBlockSize> {
   static DEVICE int lane_depth() { return kRdna3 ? 0 : lane_index() / Lanes::kSize * kLaneDepth; }
 };
 
+// One instruction of a small block's two on CDNA2 and CDNA3, whose LDS has room for only 16 tokens of a wide head.
+// Its rows come from an accumulator, and its columns are gathered.
+template <class T>
+struct ShallowMma : Mma<T, 16> {
+  using Operand = Words<2>;
+  static constexpr int kDepth = 16;
+
+  static DEVICE void multiply(typename Mma<T, 16>::Block& sums, const Operand& rows, const Operand& columns) {
+    sums = matrix_product<T, 2, Layout<16>::kColumns>(columns, rows, sums);
+  }
+
+  template <class Word>
+  static DEVICE Operand from_accumulator(Word word) {
+    return Operand{word(0, 0), word(0, 1)};
+  }
+
+  template <Side, class At>
+  static DEVICE Operand read_transposed(At at) {
+    const T* first = at(Layout<16>::lane_column(), Layout<16>::lane_row());
+    auto bits = [&](int depth) -> u32 { return first[at(depth, 0) - at(0, 0)].bits; };
+    return Operand{bits(0) | bits(1) << 16, bits(2) | bits(3) << 16};
+  }
+};
+
+// For a product over so many tokens.
+template <class T, int kBlockSize, int kTokens>
+using MmaOver = If<(kTokens < Mma<T, kBlockSize>::kDepth), ShallowMma<T>, Mma<T, kBlockSize>>;
+
 }  // namespace flash_ck

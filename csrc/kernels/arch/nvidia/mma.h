@@ -100,4 +100,8 @@ struct Mma : Layout<kBlockSize> {
   }
 };
 
+// For a product over so many tokens.
+template <class T, int kBlockSize, int kTokens>
+using MmaOver = Mma<T, kBlockSize>;
+
 }  // namespace flash_ck

@@ -34,11 +34,13 @@ class HopperForward {
 
  private:
   static constexpr bool kWidens = Shared::kWideningWaves > 0;
+  static constexpr bool kPaired = Config::kOptimistic;
   using Scores = Fragment<16, 16, kKeys>;
   using Sums = Fragment<16, 16, Shared::kWidth>;
   using Weight = typename Shared::Weight;
   using Weights = Operands<Mma<Weight, 16>, 16, kKeys>;
   using Rows = ForwardRows<Config, Scores, Weight>;
+  using Cursor = typename Channel<Config::kStages>::Cursor;
   // ptxas hoists a release's arithmetic above the ping-pong's signal, which costs 5% at head dim 64. With a stage to
   // spare, the keys can wait until after the softmax.
   static constexpr bool kReleasesKeysLate = Config::kPingPong && Config::kStages > 2;
@@ -59,115 +61,174 @@ class HopperForward {
       if (!steps.empty()) shared_.query_channel.wait(query_count_);
       if (own.empty()) {
         if (!steps.empty()) shared_.query_channel.release(query_count_++);
-        skip(steps.size(), false);
+        skip(steps.size() + (kPaired && !steps.empty()), 1 + kPaired);
         rows.normalise(sums, rows.finish());
       } else {
         skip(steps.end - own.end);
-        rows.normalise(sums, attend(work, own, rows, sums));
+        if constexpr (Config::kOptimistic)
+          rows.normalise(sums, attend_optimistically(work, own, rows, sums));
+        else
+          rows.normalise(sums, attend(work, own, rows, sums));
         skip(own.begin - steps.begin);
       }
       store(work, rows, sums);
     });
   }
 
-  DEVICE auto attend(const Work& work, Range steps, Rows& rows, Sums& sums) {
+  DEVICE typename Rows::Normalisers attend(const Work& work, Range steps, Rows& rows, Sums& sums) {
     const Range live = wave_uniform(work.live_keys_by_step());
     Scores scores;
     Weights weights;
     auto round_weights = [&] { weights.round([&](int r, int c) { return scores(r, c); }); };
     int step = steps.end - 1;
     // ptxas moves a wgmma wait up as far as it can, and this branch is also what keeps the softmax above one.
-    auto look_ahead = [&](int next_step, u32 next_count) {
+    Cursor keys = cursor_;
+    auto look_ahead = [&](int next_step) {
       if (next_step < steps.begin) return release_queries();
       rows.begin(next_step);
-      shared_.key_channel.wait(next_count);
+      shared_.key_channel.wait(keys.next());
     };
 
     rows.begin(step);
     rows.fetch_bits(step);
     auto queries = take_queries();
-    shared_.key_channel.wait(count_);
-    start_scores(scores, queries, count_);
+    shared_.key_channel.wait(keys);
+    start_scores(scores, queries, keys);
     rows.draw();
     wait_for_products<0>(scores);
-    shared_.key_channel.release(count_);
+    shared_.key_channel.release(keys);
     rows.weigh(scores);
-    look_ahead(step - 1, count_ + 1);
+    look_ahead(step - 1);
     round_weights();
+    if (step > steps.begin) clear_dead_values(live, step);  // only the first tile and the last can have any
 
     NO_UNROLL
-    for (; step > steps.begin; --step, ++count_) {
-      if (rows.may_hide()) clear_dead_values(live, step);
+    for (; step > steps.begin; --step, cursor_ = keys) {
+      keys = keys.next();
       rows.fetch_bits(step - 1);
       ping_pong_wait();
-      start_scores(scores, queries, count_ + 1);
+      start_scores(scores, queries, keys);
       start_sums(sums, weights);
       ping_pong_arrive();
       rows.draw();
 
       wait_for_products<1>(scores);
-      if (!kReleasesKeysLate) shared_.key_channel.release(count_ + 1);
+      if (!kReleasesKeysLate) shared_.key_channel.release(keys);
       rows.weigh(scores);
       pin(scores);
-      look_ahead(step - 2, count_ + 2);
+      look_ahead(step - 2);
 
       wait_for_products<0>(sums, weights);
-      if (kReleasesKeysLate) shared_.key_channel.release(count_ + 1);
-      value_channel().release(count_);
+      if (kReleasesKeysLate) shared_.key_channel.release(keys);
+      value_channel().release(cursor_);
       round_weights();
       rows.rescale(sums);
     }
+    return end_sums(live, step, rows, sums, weights);
+  }
 
+  // With three warpgroups or more, the others' products hide a softmax, and what counts is its number of instructions.
+  DEVICE typename Rows::Normalisers attend_optimistically(const Work& work, Range steps, Rows& rows, Sums& sums) {
+    auto& channel = shared_.key_channel;
+    const Range live = wave_uniform(work.live_keys_by_step());
+    Scores scores;
+    Weights weights;
+    int step = steps.end - 1;
+    auto end_scores = [&] {
+      channel.release(cursor_);
+      cursor_ = cursor_.next();
+      if (Config::kQueryStages == 1 && step == steps.begin) release_queries();
+    };
+
+    rows.begin(step);
+    rows.fetch_bits(step);
+    auto queries = take_queries();
+    channel.wait(cursor_);
+    start_scores(scores, queries, cursor_);
+    rows.draw();
+    wait_for_products<0>(scores);
+    end_scores();
+    rows.weigh(scores);
+    rows.look_ahead(step);
+    weights.round([&](int r, int c) { return scores(r, c); });
+    if (step > steps.begin) clear_dead_values(live, step);
+
+    NO_UNROLL
+    while (step > steps.begin) {
+      rows.begin(--step);
+      if (Config::kListed && rarely(rows.needs_care(step))) rows.fetch_bits(step);
+      channel.wait(cursor_);
+      ping_pong_wait();
+      start_scores(scores, queries, cursor_);
+      start_product<Sum::kAdd, T, kKeys>(sums, weights, shared_.values[cursor_.stage].columns());
+      ping_pong_arrive();
+      rows.draw();
+      wait_for_products<0>(scores, sums, weights);
+      end_scores();
+      rows.weigh_optimistically(step, scores, weights, sums);
+    }
+    if (Config::kQueryStages > 1) release_queries();
+    return end_sums(live, step, rows, sums, weights);
+  }
+
+  DEVICE typename Rows::Normalisers end_sums(Range live, int step, const Rows& rows, Sums& sums, Weights& weights) {
     clear_dead_values(live, step);
     start_sums(sums, weights);
     const auto normalisers = rows.finish();
     wait_for_products<0>(sums, weights);
-    value_channel().release(count_++);
+    value_channel().release(cursor_);
+    cursor_ = cursor_.next();
     ++query_count_;
     return normalisers;
   }
 
   // Lets tiles go by that only other warpgroups see. An item's first tile is outside the ping-pong.
-  DEVICE void skip(int steps, bool first_in_ping_pong = true) {
+  DEVICE void skip(int steps, int outside_ping_pong = 0) {
     NO_UNROLL
-    for (int i = 0; i < steps; ++i, ++count_) {
-      shared_.key_channel.wait(count_);
-      shared_.key_channel.release(count_);
-      if (i > 0 || first_in_ping_pong) ping_pong_wait(), ping_pong_arrive();
-      value_channel().wait(count_);
-      value_channel().release(count_);
+    for (int i = 0; i < steps; ++i, cursor_ = cursor_.next()) {
+      shared_.key_channel.wait(cursor_);
+      shared_.key_channel.release(cursor_);
+      if (i >= outside_ping_pong) ping_pong_wait(), ping_pong_arrive();
+      if constexpr (kPaired) continue;
+      value_channel().wait(cursor_);
+      value_channel().release(cursor_);
     }
   }
+
+  DEVICE auto& query_tile() { return shared_.queries[shared_.query_channel.stage(query_count_)]; }
 
   DEVICE auto take_queries() {
     if constexpr (Config::kQueriesInRegisters) {
       Operands<Mma<T, 16>, 16, round_up(Config::kHeadDim, 32 / sizeof(T))> queries;
-      shared_.queries.read(queries, first_row_);
+      query_tile().read(queries, first_row_);
       pin(queries);
       proxy_fence();
       wave_sync();
       shared_.query_channel.release(query_count_);
       return queries;
     } else {
-      return shared_.queries.rows(group_ * kGroupRows);
+      auto queries = query_tile().rows(group_ * kGroupRows);
+      if constexpr (Config::kQueryStages > 1) queries.start = wave_uniform(queries.start);  // or each step works it out
+      return queries;
     }
   }
 
   template <class Queries>
-  DEVICE void start_scores(Scores& scores, Queries& queries, u32 count) {
-    start_product<Sum::kSet, T, Config::kHeadDim>(scores, queries,
-                                                  shared_.keys[shared_.key_channel.stage(count)].rows());
+  DEVICE void start_scores(Scores& scores, Queries& queries, Cursor keys) {
+    start_product<Sum::kSet, T, Config::kHeadDim>(scores, queries, shared_.keys[keys.stage].rows());
   }
 
   DEVICE void release_queries() {
     if constexpr (!Config::kQueriesInRegisters) shared_.query_channel.release(query_count_);
   }
 
-  DEVICE auto& value_channel() { return kWidens ? shared_.wide_channel : shared_.value_channel; }
+  DEVICE auto& value_channel() {
+    return kPaired ? shared_.key_channel : kWidens ? shared_.wide_channel : shared_.value_channel;
+  }
 
   DEVICE void start_sums(Sums& sums, Weights& weights) {
-    const u32 stage = value_channel().stage(count_);
-    value_channel().wait(count_);
+    const u32 stage = cursor_.stage;
+    value_channel().wait(cursor_);
     if constexpr (kWidens)
       start_product<Sum::kAdd, Weight, kKeys>(sums, weights, shared_.wide_values[stage].columns());
     else
@@ -177,9 +238,9 @@ class HopperForward {
   // Each warpgroup clears all of the dead rows, and so waits for no other.
   DEVICE void clear_dead_values(Range live, int step) {
     if (kWidens || !rarely(!live.contains(Shared::keys_of(step)))) return;
-    value_channel().wait(count_);
-    shared_.values[value_channel().stage(count_)].clear_rows_outside(live - step * kKeys,
-                                                                     thread_index() % kGroupThreads, kGroupThreads);
+    value_channel().wait(cursor_);
+    shared_.values[cursor_.stage].clear_rows_outside(live - step * kKeys, thread_index() % kGroupThreads,
+                                                     kGroupThreads);
     proxy_fence();
     named_sync(kGroupBarriers + group_, kGroupThreads);
   }
@@ -220,7 +281,8 @@ class HopperForward {
   const Params& params_;
   Shared& shared_;
   const int group_, first_row_;
-  u32 count_ = 0, query_count_ = 0;  // the tiles of values, and of queries, that are done with
+  Cursor cursor_ = 0;    // at the next tile of values
+  u32 query_count_ = 0;  // the tiles of queries that are done with
 };
 
 }  // namespace flash_ck

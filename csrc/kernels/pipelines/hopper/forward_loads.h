@@ -1,8 +1,7 @@
 // The shared memory of Hopper's forward pass, and the producer that fills it.
 #pragma once
 
-#include "attention/forward_work.h"
-#include "pipelines/hopper/roles.h"
+#include "pipelines/hopper/key_pieces.h"
 
 namespace flash_ck {
 
@@ -21,12 +20,12 @@ struct ForwardBuffers {
   using ValueTile = SwizzledTile<T, kKeys, kWidth>;
   using WideTile = SwizzledTile<Weight, kKeys, kWidth>;
 
-  QueryTile queries;
+  QueryTile queries[Config::kQueryStages];
   KeyTile keys[kStages];
   ValueTile values[kStages];
   If<(kWideningWaves > 0), WideTile[kStages]> wide_values;
   If<Config::kStagesOutput, SwizzledTile<typename Config::Output, Config::kQueries, kWidth>> output;
-  Channel<1> query_channel;
+  Channel<Config::kQueryStages> query_channel;
   Channel<kStages> key_channel, value_channel, wide_channel;
   WorkQueue<Work> queue;
 
@@ -38,7 +37,8 @@ struct ForwardBuffers {
     queue.init(consumer_waves + 1 + kWideningWaves);
   }
 
-  // Keys run one tile ahead of values, as their products do.
+  // Keys run one tile ahead of values, as their products do. The optimistic loop takes those two at once, so they
+  // share a stage and its barriers.
   DEVICE void load(const HopperParams& params) {
     u32 query_count = 0, count = 0;
     queue.for_each([&](const Work& work) {
@@ -47,21 +47,25 @@ struct ForwardBuffers {
       const int asks_at = min(steps.begin + 256 / kKeys + kStages, steps.end);
       if (asks_at == steps.end && lane_index() == 0) queue.ask_for_more();
       if (steps.empty()) return;
-      Pieces pieces(params, work, steps);
-      Piece piece = pieces.find(steps.end - 1), next = pieces.find(steps.end - 2);
+      KeyPieces<Config> pieces(params, work, steps);
+      auto piece = pieces.find(steps.end - 1), next = pieces.find(steps.end - 2);
       pieces.load(keys, key_channel, params.k, piece, count);
-      Barrier& full = query_channel.reserve(query_count++);
-      if (lane_index() == 0) {
-        const Span& span = work.sequence.queries;
-        full.arrive_expecting(sizeof(QueryTile) / Config::kQueries * Work::kTileQueries * Config::kPackedHeads);
-        queries.load(params.q, full, work.head, span.first + work.first_query, span.entry);
-      }
+      count += Config::kOptimistic;
+      load_queries(params, work, queries[query_channel.stage(query_count)], query_channel.reserve(query_count));
+      ++query_count;
       NO_UNROLL
       for (int step = steps.end - 1; step >= steps.begin; --step, ++count) {
         if (step == asks_at && lane_index() == 0) queue.ask_for_more();
-        const Piece after_next = pieces.find(step - 2);  // early, since a page's number is a load away
-        if (step > steps.begin) pieces.load(keys, key_channel, params.k, next, count + 1);
-        pieces.load(values, value_channel, params.v, piece, count);
+        const auto after_next = pieces.find(step - 2);  // early, since a page's number is a load away
+        if constexpr (Config::kOptimistic) {
+          Barrier& full = key_channel.reserve(count);
+          if (lane_index() == 0) full.arrive_expecting((step > steps.begin) * sizeof(KeyTile) + sizeof(ValueTile));
+          if (step > steps.begin) pieces.load(keys[key_channel.stage(count)], full, params.k, next);
+          pieces.load(values[key_channel.stage(count)], full, params.v, piece);
+        } else {
+          if (step > steps.begin) pieces.load(keys, key_channel, params.k, next, count + 1);
+          pieces.load(values, value_channel, params.v, piece, count);
+        }
         piece = next;
         next = after_next;
       }
@@ -88,47 +92,6 @@ struct ForwardBuffers {
   static DEVICE Range keys_of(int step) { return {step * kKeys, (step + 1) * kKeys}; }
 
  private:
-  struct Piece {
-    int entry, token;
-  };
-
-  // A tile is one piece to TMA, or with pages, one for each of several lanes.
-  class Pieces {
-   public:
-    DEVICE Pieces(const HopperParams& params, const Work& work, Range steps)
-        : params_(params),
-          first_{wave_uniform(work.sequence.keys.entry), wave_uniform(work.sequence.keys.first)},
-          head_(wave_uniform(work.kv_head)),
-          row_(Config::kPaged ? lane_index() * params.keys_per_load : 0),
-          wanted_(work.band.live_keys() & Range{steps.begin * kKeys, Config::kListed ? kUnlimited : steps.end * kKeys}),
-          walker_(params.attention.lists, work.walk) {}
-
-    DEVICE Piece find(int step) {
-      const int key = walker_.take(step).tile * kKeys + row_;
-      if constexpr (!Config::kPaged) return {first_.entry, first_.token + key};
-      // A page that does not exist reads as zeros, and stands in for those with no live key.
-      if (row_ >= kKeys || (wanted_ & Range{key, key + params_.keys_per_load}).empty()) return {-1, 0};
-      const PageSlot found = find_page(params_.attention.cache, first_.entry, key);
-      return {found.page, int(found.slot)};
-    }
-
-    template <class Tile>
-    DEVICE void load(Tile (&stages)[kStages], Channel<kStages>& channel, const TensorMap& map, Piece piece,
-                     u32 count) const {
-      Barrier& full = channel.reserve(count);
-      if (lane_index() == 0) full.arrive_expecting(sizeof(Tile));
-      if (Config::kPaged ? row_ < kKeys : lane_index() == 0)
-        stages[channel.stage(count)].load(map, full, head_, piece.token, piece.entry, row_);
-    }
-
-   private:
-    const HopperParams& params_;
-    Piece first_;
-    int head_, row_;
-    Range wanted_;
-    Walker<Config::kListed> walker_;
-  };
-
   // Dead rows become zeros. A lane keeps one place in every eight rows of a panel, and so one swizzle; the lanes that
   // read together take rows four apart, which lie in different banks.
   static DEVICE void widen(ValueTile& source, WideTile& wide, Range live, int wave) {

@@ -20,23 +20,35 @@ struct Channel {
     }
   }
 
-  static DEVICE u32 stage(u32 count) { return count % kStages; }
+  // Where a count has got to. A hot loop keeps this in its place, which saves it the divisions.
+  struct Cursor {
+    u32 stage, parity;
+
+    DEVICE Cursor(u32 count) : stage(count % kStages), parity(count / kStages & 1) {}
+    DEVICE Cursor next() const {
+      Cursor after = *this;
+      if (++after.stage == kStages) after.stage = 0, after.parity ^= 1;
+      return after;
+    }
+  };
+
+  static DEVICE u32 stage(Cursor at) { return at.stage; }
 
   // For the producer: waits until the buffer may be filled, and gives the barrier to announce it on.
-  DEVICE Barrier& reserve(u32 count) {
-    free[stage(count)].wait(~(count / kStages) & 1);
-    return full[stage(count)];
+  DEVICE Barrier& reserve(Cursor at) {
+    free[at.stage].wait(at.parity ^ 1);
+    return full[at.stage];
   }
 
   // For a producer that uses ordinary stores, once its lanes have fenced and met.
-  DEVICE void publish(u32 count) {
-    if (lane_index() == 0) full[stage(count)].arrive();
+  DEVICE void publish(Cursor at) {
+    if (lane_index() == 0) full[at.stage].arrive();
   }
 
-  DEVICE void wait(u32 count) { full[stage(count)].wait(count / kStages & 1); }
+  DEVICE void wait(Cursor at) { full[at.stage].wait(at.parity); }
   // The wave's lanes must be done with the buffer: a wgmma wait, or `wave_sync`, says so.
-  DEVICE void release(u32 count) {
-    if (lane_index() == 0) free[stage(count)].arrive();
+  DEVICE void release(Cursor at) {
+    if (lane_index() == 0) free[at.stage].arrive();
   }
 };
 
@@ -57,7 +69,13 @@ class WorkQueue {
   DEVICE void ask_for_more() { asked_.arrive(); }
 
   DEVICE void schedule(const AttentionParams& params) {
-    schedule(params, block_index(), [&](u32 last) { return draw(params, last); });
+    const u32 given = params.overlaps && params.counter_slot >= 0 ? 0 : block_count();  // the items that are not drawn
+    auto draw = [&](u32 last) {
+      if (params.counter_slot < 0) return last + block_count();
+      const u32 last_draw = params.work_items - given + block_count() - 1;
+      return given + wave_uniform(lane_index() == 0 ? atomic_cycle(&work_counters[params.counter_slot], last_draw) : 0);
+    };
+    schedule(params, given ? block_index() : draw(0), draw);
   }
 
   // The block's items are `index`, then each one's `next(index)`.
@@ -102,39 +120,50 @@ class WorkQueue {
     int found;
   };
 
-  static DEVICE u32 draw(const AttentionParams& params, u32 last) {
-    if (params.counter_slot < 0) return last + block_count();
-    return block_count() + wave_uniform(lane_index() == 0
-                                            ? atomic_cycle(&work_counters[params.counter_slot], params.work_items - 1)
-                                            : 0);
-  }
-
   Barrier asked_;
   Channel<3> channel_;
   Slot slots_[3];
 };
 
-// The 64K registers of a multiprocessor, shared out. The producer spills a little below 40, which costs nothing that
-// shows.
+// One thread sets up the barriers, and all wait for that. Gives the wave's index.
+template <class Init>
+DEVICE int open_block(Init init) {
+  const int wave = wave_index();
+  if (thread_index() == 0) {
+    init();
+    proxy_fence();
+  }
+  block_sync();
+  return wave;
+}
+
+// The 64K registers of a multiprocessor are shared out equally at launch, and then as each warpgroup needs them.
+template <int kThreads>
+constexpr int kRegistersAtLaunch = 65536 / kThreads / 8 * 8;
+
+template <int kThreads, int kRegisters>
+DEVICE void take_registers() {
+  if constexpr (kRegisters < kRegistersAtLaunch<kThreads>)
+    shrink_registers<kRegisters>();
+  else
+    grow_registers<kRegisters>();
+}
+
+// A producer, and consumers that are all alike. The producer spills a little below 40, which costs nothing that shows.
 template <int kGroups, int kProducerRegisters>
 struct Roles {
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads, kConsumerWaves = kGroups * kGroupWaves;
-  static constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
-  static constexpr int kConsumerRegisters = (kAtLaunch * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8;
+  static constexpr int kConsumerRegisters =
+      (kRegistersAtLaunch<kThreads> * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8;
 
   template <class Init, class Produce, class Consume>
   static DEVICE void run(Init init, Produce produce, Consume consume) {
-    const int wave = wave_index();
-    if (thread_index() == 0) {
-      init();
-      proxy_fence();
-    }
-    block_sync();
+    const int wave = open_block(init);
     if (wave < kGroupWaves) {
-      if constexpr (kGroups > 1) shrink_registers<kProducerRegisters>();
+      if constexpr (kGroups > 1) take_registers<kThreads, kProducerRegisters>();
       produce(wave);
     } else {
-      if constexpr (kGroups > 1) grow_registers<kConsumerRegisters>();
+      if constexpr (kGroups > 1) take_registers<kThreads, kConsumerRegisters>();
       consume(wave - kGroupWaves);
       bulk_wait_read();  // shared memory must outlive the stores that read it
     }

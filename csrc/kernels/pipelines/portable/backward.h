@@ -14,6 +14,7 @@ struct PortableBackward {
   using Work = typename Tiles::Work;
   using Step = typename Tiles::Step;
   using Product = typename Tiles::Product;
+  using QueryProduct = MmaOver<typename Config::Element, Config::kBlockSize, Config::kQueries>;
   using Scores = typename Tiles::Scores;
   using Stage = typename Tiles::Stage;
   using Shared = typename Tiles::Shared;
@@ -23,7 +24,7 @@ struct PortableBackward {
   static constexpr int kWaves = Config::kWaves, kThreads = Tiles::kThreads, kOccupancy = Config::kOccupancy;
   static constexpr int kQueries = Config::kQueries, kKeys = Config::kKeys, kStages = Config::kStages;
   static constexpr int kDepth = Tiles::kDepth, kWidth = Tiles::kWidth;
-  static constexpr int kSharers = Tiles::kSharers, kWaveRows = Tiles::kWaveRows;
+  static constexpr int kSharers = Tiles::kSharers, kSlices = Tiles::kSlices, kWaveRows = Tiles::kWaveRows;
 
   // Calls `each(i, part)` for the wave's parts of dQ.
   template <class Each>
@@ -62,8 +63,13 @@ struct PortableBackward {
   // all that comes of it with kOnlyDs.
   template <bool kOnlyDs = false, class UseDs>
   static DEVICE void attend(const Params& params, const Work& work, Shared& shared, UseDs use_ds) {
-    const int first_row = wave_index() / kSharers * kWaveRows, sharer = wave_index() % kSharers;
-    Rows rows(params, work, work.steps, first_row);
+    // Waves that make scores lie side by side, and so on different schedulers.
+    constexpr u32 kKeyGroups = kWaves / kSharers;
+    const int first_row = (kSharers == 1 ? wave_index() : wave_index() % kKeyGroups) * kWaveRows,
+              sharer = kSharers == 1 ? 0 : wave_index() / kKeyGroups;
+    const int first_column = sharer % kSlices * Scores::kColumns;
+    const bool owns_scores = sharer < kSlices;
+    Rows rows(params, work, work.steps, first_row, first_column);
     Fragment<Config::kBlockSize, kWaveRows, kDepth / kSharers> dk;
     Fragment<Config::kBlockSize, kWaveRows, kWidth / kSharers> dv;
     dk.clear();
@@ -90,25 +96,42 @@ struct PortableBackward {
         block_sync();
         if constexpr (kFetchesEarly) stream.fetch(after, next);
 
-        rows.preload(stage.stats);
-        rows.begin(step);
-        Scores scores, ds;
-        Operands<Product, kWaveRows, kQueries> rounded;
-        scores.clear();
-        multiply<Product, kDepth>(scores, resident.keys(), stage.queries.rows());
-        rows.weigh(scores, stage.stats, rounded, rows.is_careful(step));
-        rows.round(scores, rounded);
-        if constexpr (!kOnlyDs) multiply<Product, kQueries>(dv, rounded, stage.dout.columns(sharer * dv.kColumns));
+        auto add_to = [&](auto& sums, const auto& by_query, const auto& tile) {
+          if constexpr (!kOnlyDs)
+            multiply<QueryProduct, kQueries>(sums, by_query,
+                                             tile.template columns<QueryProduct>(sharer * sums.kColumns));
+        };
+        if (kSlices == 1 || owns_scores) {
+          rows.preload(stage.stats);
+          rows.begin(step);
+          Scores scores, ds;
+          Operands<QueryProduct, kWaveRows, Scores::kColumns> rounded;
+          scores.clear();
+          multiply<Product, kDepth>(scores, resident.keys(), stage.queries.rows(first_column));
+          rows.weigh(scores, stage.stats, rounded, rows.is_careful(step));
+          rows.round(scores, rounded);
+          if constexpr (kSlices == 1)
+            add_to(dv, rounded, stage.dout);
+          else
+            shared.weights.template store<Scores>(rounded, first_row, first_column);
 
-        ds.clear();
-        multiply<Product, kWidth>(ds, resident.values(), stage.dout.rows());
-        rows.differentiate(ds, scores, stage.stats, !kOnlyDs && sharer == 0);
-        if (sharer == 0) shared.ds.store(ds, first_row);
-        rounded.round([&](int r, int c) { return ds(r, c); });
-        if constexpr (!kOnlyDs) multiply<Product, kQueries>(dk, rounded, stage.queries.columns(sharer * dk.kColumns));
+          ds.clear();
+          multiply<Product, kWidth>(ds, resident.values(), stage.dout.rows(first_column));
+          rows.differentiate(ds, scores, stage.stats, !kOnlyDs && owns_scores);
+          if (owns_scores) shared.ds.template store<Scores>(ds, first_row, first_column);
+          if constexpr (kSlices == 1) {
+            rounded.round([&](int r, int c) { return ds(r, c); });
+            add_to(dk, rounded, stage.queries);
+          }
+        }
 
         rows.fetch_bits(after);
         block_sync();
+        if constexpr (kSlices > 1) {
+          add_to(dv, shared.weights.rows(first_row), stage.dout);
+          add_to(dk, shared.ds.rows(first_row), stage.queries);
+          if constexpr (kStages == 1) block_sync();
+        }
         if constexpr (kFetchesLate) stream.fetch(after, next);
         if constexpr (kCommitsEarly) stream.commit(next);
         use_ds(step, resident);

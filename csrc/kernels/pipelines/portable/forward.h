@@ -15,9 +15,12 @@ struct PortableForward {
   using T = typename Config::Element;
   using Stored = typename Config::CacheElement;
   using Product = Mma<T, Config::kBlockSize>;
+  using ValueProduct = MmaOver<T, Config::kBlockSize, Config::kKeys>;
 
   static constexpr int kThreads = Config::kWaves * kWaveSize, kOccupancy = Config::kOccupancy;
-  static constexpr int kWaveRows = Config::kQueries / Config::kWaves, kKeys = Config::kKeys, kStages = Config::kStages;
+  // Where the sums would not fit a wave's registers, several make the same scores, and take part of the columns each.
+  static constexpr int kSharers = Config::kWavesPerQuery, kWaveRows = Config::kQueries * kSharers / Config::kWaves;
+  static constexpr int kKeys = Config::kKeys, kStages = Config::kStages;
   static constexpr int kDepth = KeyStream<Config>::kDepth, kWidth = KeyStream<Config>::kWidth;
   // Tiles in flight. Registers hold one, and an asynchronous copy needs a stage to land in.
   static constexpr int kAhead = Config::kOnDemand ? 0 : Config::kAsync ? kStages - 1 : 1;
@@ -29,7 +32,7 @@ struct PortableForward {
   static_assert(!Config::kWidensLate || (Config::kAsync && Config::kQueriesInRegisters));
 
   using Scores = Fragment<Config::kBlockSize, kWaveRows, kKeys>;
-  using PlainSums = Fragment<Config::kBlockSize, kWaveRows, kWidth>;
+  using PlainSums = Fragment<Config::kBlockSize, kWaveRows, kWidth / kSharers>;
   using Sums = If<Config::kWidensLate, PairedSums<PlainSums>, PlainSums>;
   using Rows = ForwardRows<Config, Scores>;
   using QueryTile = SharedTile<Product, Config::kQueries, kDepth>;
@@ -38,9 +41,19 @@ struct PortableForward {
 
   struct Shared {
     KeyTile keys[kStages];
-    ValueTile values[kStages];
+    If<!KeyStream<Config>::kOneTile, ValueTile[kStages]> own_values;
     If<!Config::kQueriesInRegisters, QueryTile> queries;
+
+    DEVICE ValueTile& values(int stage) {
+      if constexpr (KeyStream<Config>::kOneTile)
+        return keys[stage];
+      else
+        return own_values[stage];
+    }
   };
+
+  static DEVICE int first_row() { return u32(wave_index()) / kSharers * kWaveRows; }
+  static DEVICE int first_column() { return u32(wave_index()) % kSharers * PlainSums::kColumns; }
 
   // Brings tiles of keys and values into the stages.
   class Stream {
@@ -50,14 +63,14 @@ struct PortableForward {
 
     DEVICE void fetch(int step, int stage) {
       if (kAhead == 0 || step >= work_.walk.steps.begin)
-        stream_.fetch(shared_.keys[stage], shared_.values[stage], step);
+        stream_.fetch(shared_.keys[stage], shared_.values(stage), step);
       if constexpr (kRefills) next_pages_ = stream_.pages_of(step - 1);
       if constexpr (Config::kAsync) async_commit();
     }
 
     DEVICE void commit(int stage) {
       stream_.commit_keys(shared_.keys[stage]);
-      stream_.commit_values(shared_.values[stage]);
+      stream_.commit_values(shared_.values(stage));
       if constexpr (Config::kAsync) async_wait<kAhead - 1>();
     }
 
@@ -68,8 +81,8 @@ struct PortableForward {
       stream_.commit_keys(shared_.keys[stage]);
       stream_.fetch_keys(shared_.keys[stage], pages);
       schedule_fence();
-      stream_.commit_values(shared_.values[stage]);
-      stream_.fetch_values(shared_.values[stage], pages);
+      stream_.commit_values(shared_.values(stage));
+      stream_.fetch_values(shared_.values(stage), pages);
     }
 
    private:
@@ -90,7 +103,7 @@ struct PortableForward {
       copy.fetch(shared.queries,
                  [&](int row, u32 bytes) { return advanced(Rows::query_row_of(params, work, row), bytes); });
       copy.commit(shared.queries);
-      return shared.queries.rows(wave_index() * kWaveRows);
+      return shared.queries.rows(first_row());
     }
   }
 
@@ -104,7 +117,7 @@ struct PortableForward {
     if constexpr (Config::kWidensLate)
       return PairedColumns<Product, Stored, kWidth, kKeys>(values);
     else
-      return values.columns();
+      return values.template columns<ValueProduct>(first_column());
   }
 
   static DEVICE void attend(const Params& params, const Work& work, Rows& rows, Sums& sums, Shared& shared) {
@@ -136,9 +149,9 @@ struct PortableForward {
         rows.weigh(scores);
         rows.rescale(sums);
 
-        Operands<Product, kWaveRows, kKeys> weights;
+        Operands<ValueProduct, kWaveRows, kKeys> weights;
         weights.round([&](int r, int c) { return scores(r, c); });
-        multiply<Product, kKeys, /*kLong=*/true>(sums, weights, operands_of_values(shared.values[stage]));
+        multiply<ValueProduct, kKeys, /*kLong=*/true>(sums, weights, operands_of_values(shared.values(stage)));
       }
       if constexpr (kStages == 1) block_sync();
     }
@@ -147,12 +160,12 @@ struct PortableForward {
   static DEVICE void run(const Params& params, Shared& shared) {
     const Work work = Work::find(params, block_index());
     if (!work.exists()) return;
-    Rows rows(params, work, wave_index() * kWaveRows);
+    Rows rows(params, work, first_row());
     Sums sums;
     sums.clear();
     if (!work.walk.steps.empty()) attend(params, work, rows, sums, shared);
     rows.normalise(sums, rows.finish());
-    rows.store(sums);
+    rows.store(sums, first_column());
   }
 };
 
