@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import flash_ck
 from benchmarks.masks import Pattern
 from benchmarks.workloads import Inputs, Workload
+from flash_ck.integrations import flash_mla
 
 Call = Callable[[], Tensor]
 
@@ -73,7 +74,27 @@ def _unified(work: Workload, x: Inputs, first: int, end: int, out: Tensor) -> Ca
     )
 
 
+def _mla_call(module: Any, work: Workload, x: Inputs) -> Call:
+    """A call in FlashMLA's manner. Its schedule is made by the first call, and so is not timed."""
+    if work.layout == "dense":
+        assert x.slots is not None
+        arguments = (x.q[0], x.k[0], x.slots.transpose(0, 1), work.head_dim**-0.5)
+        return lambda: module.flash_mla_sparse_fwd(*arguments)[0][None]
+    cache = (x.k, x.block_table, x.key_lengths, work.value_dim, *module.get_mla_metadata())
+    options = {"causal": work.causal, "is_fp8_kvcache": work.fp8, "indices": x.slots}
+    return lambda: module.flash_mla_with_kvcache(x.q, *cache, **options)[0]
+
+
+def _flash_mla(work: Workload, x: Inputs) -> Call:
+    """vLLM's build."""
+    from vllm.v1.attention.ops import flashmla
+
+    return _mla_call(flashmla, work, x)
+
+
 def _ck(work: Workload, x: Inputs) -> Call:
+    if work.latent:
+        return _mla_call(flash_mla, work, x)
     if work.layout == "mixed":
         return _unified(work, x, 0, work.batch, torch.empty_like(x.dout))
     if work.layout == "decode":
@@ -279,6 +300,7 @@ CONTENDERS = {
     "flash_attn": Contender(_flash_attn),  # on ROCm, CK's
     "aiter": Contender(_aiter, slow_start=True),
     "fa3": Contender(_fa3, slow_start=True),
+    "flash_mla": Contender(_flash_mla, slow_start=True),
     "fa4": Contender(_fa4, slow_start=True),
     "fa4_sparse": Contender(_fa4_sparse, slow_start=True),
     "flex": Contender(_flex, heads_first=True, slow_start=True),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import masks
+from flash_ck.limits import SCALED_GROUP, SCALED_ROW_BYTES, SCALED_VALUE_DIM
 
 # Successive calls read different caches that add up to this much, so that none is served from an L2 or a last-level
 # cache (50 MB on an H100, 256 MB on an MI300X).
@@ -43,6 +44,8 @@ class Workload:
     page_size: int | None = None
     ragged: bool = False
     fp8: bool = False  # the cache alone when decoding, else q, k and v
+    latent: bool = False  # v is k's leading columns; in fp8, the rows are DeepSeek V3.2's
+    topk: int = 0  # each query sees so many keys, drawn at random
 
     def sequences(self) -> list[tuple[int, int]]:
         """Each sequence's queries and keys."""
@@ -68,7 +71,7 @@ class Workload:
 
         def visible(queries: int, keys: int) -> int:
             if not self.causal:
-                return queries * keys
+                return queries * (self.topk or keys)
             band = keys if self.window is None else self.window + 1
             return sum(min(band, keys - later) for later in range(queries))
 
@@ -77,7 +80,9 @@ class Workload:
         return 2 * scores * (self.head_dim + self.value_dim) * (2.5 if direction == "bwd" else 1)
 
     def cache_bytes(self) -> int:
-        keys = sum(keys for _, keys in self.sequences())
+        keys = sum(self.topk or keys for _, keys in self.sequences())
+        if self.latent:
+            return keys * (SCALED_ROW_BYTES if self.fp8 else 2 * self.head_dim)
         return keys * self.kv_heads * (self.head_dim + self.value_dim) * (1 if self.fp8 else 2)
 
     def copies(self) -> int:
@@ -92,8 +97,10 @@ class Workload:
             batch=min(self.batch, 2),
             queries=min(self.queries, keys - 16 * bool(self.cached)),
             keys=keys,
-            heads=self.heads // self.kv_heads * 2,
-            kv_heads=2,
+            heads=2 if self.latent else self.heads // self.kv_heads * 2,
+            kv_heads=1 if self.latent else 2,
+            page_size=self.page_size and 16,
+            topk=self.topk and 8,
             window=self.window and 8,
             shortest=self.shortest and 8,
             prefills=min(self.prefills, 2),
@@ -116,11 +123,25 @@ class Inputs:
     cu_seqlens: Tensor  # of the queries
     key_lengths: Tensor
     block_table: Tensor | None
+    slots: Tensor | None  # of each query's keys, counted through the whole cache
 
 
 def _fp8_dtype(device: torch.device) -> torch.dtype:
     fnuz = device.type == "cuda" and torch.version.hip and "gfx942" in torch.cuda.get_device_properties().gcnArchName
     return torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
+
+
+def _scaled_rows(keys: Tensor) -> Tensor:
+    values, rotary = keys.split(SCALED_VALUE_DIM, -1)
+    scales = torch.ones_like(values[..., ::SCALED_GROUP], dtype=torch.float32)
+    parts = values.to(torch.float8_e4m3fn), scales, rotary
+    return torch.cat([part.view(torch.uint8) for part in parts], -1)
+
+
+def _chosen_slots(work: Workload, generator: torch.Generator) -> Tensor:
+    ratings = torch.rand(work.batch, work.queries, work.keys, generator=generator, device=generator.device)
+    firsts = torch.arange(work.batch, device=generator.device).view(-1, 1, 1) * work.keys
+    return (firsts + ratings.topk(work.topk).indices).int()
 
 
 def random_inputs(work: Workload, device: torch.device) -> Inputs:
@@ -147,10 +168,12 @@ def random_inputs(work: Workload, device: torch.device) -> Inputs:
     elif work.shortest and work.layout == "dense":
         mask = torch.arange(work.keys, device=device) < integers(list(keys)).view(-1, 1, 1, 1)
     bias_columns = -(-work.keys // 8) * 8  # PyTorch's memory-efficient kernel needs aligned rows
+    q = normal(*q_shape, work.heads, work.head_dim, fp8=work.fp8 and work.layout != "decode")
+    k = normal(*k_shape, work.kv_heads, work.head_dim, fp8=work.fp8 and not work.latent)
     return Inputs(
-        q=normal(*q_shape, work.heads, work.head_dim, fp8=work.fp8 and work.layout != "decode"),
-        k=normal(*k_shape, work.kv_heads, work.head_dim, fp8=work.fp8),
-        v=normal(*k_shape, work.kv_heads, work.value_dim, fp8=work.fp8),
+        q=q,
+        k=_scaled_rows(k) if work.latent and work.fp8 else k,
+        v=k[..., : work.value_dim] if work.latent else normal(*k_shape, work.kv_heads, work.value_dim, fp8=work.fp8),
         dout=normal(*q_shape, work.heads, work.value_dim),
         bias=normal(1, work.heads, work.queries, bias_columns)[..., : work.keys] if work.bias else None,
         mask=mask,
@@ -161,4 +184,5 @@ def random_inputs(work: Workload, device: torch.device) -> Inputs:
         cu_seqlens=integers([0, *itertools.accumulate(queries)]),
         key_lengths=integers(list(keys)),
         block_table=block_table,
+        slots=_chosen_slots(work, generator) if work.topk else None,
     )
