@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from flash_ck import _C, checks
-from flash_ck.limits import MAX_FORWARD_HEAD_DIM, MAX_HEAD_DIM, MAX_SPLITS, MAX_TOKENS, SCALED_ROW_BYTES, padded_dim
+from flash_ck.limits import (
+    MAX_FORWARD_HEAD_DIM,
+    MAX_HEAD_DIM,
+    MAX_SPLITS,
+    MAX_TOKENS,
+    NARROW_HEAD_DIM,
+    SCALED_ROW_BYTES,
+    padded_dim,
+)
 
 DENSE = ("batch", "seqlen", "heads", "head_dim")
 VARLEN = ("tokens", "heads", "head_dim")
@@ -253,7 +261,7 @@ def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, k_name: str, v_na
 
 
 def _check_dtypes(q: Tensor, k: Tensor, v: Tensor, k_name: str, v_name: str) -> None:
-    checks.tensor("q", q, (*(checks.HALF if q.is_cuda else checks.FLOAT_OR_DOUBLE), *checks.FP8), q.device)
+    checks.tensor("q", q, (*(checks.FLOAT if q.is_cuda else checks.FLOAT_OR_DOUBLE), *checks.FP8), q.device)
     checks.tensor(k_name, k, (q.dtype,) if q.dtype in checks.FP8 else (q.dtype, *checks.FP8), q.device)
     checks.tensor(v_name, v, (k.dtype,), q.device)
 
@@ -281,6 +289,9 @@ def check_backward(call: Attention) -> None:
         raise ValueError("attention has no backward pass with qv")
     if (head_dim := call.q.shape[-1]) > MAX_HEAD_DIM:
         raise ValueError(f"q must have a head dim of at most {MAX_HEAD_DIM} for a backward pass, got {head_dim}")
+    if (widest := max(head_dim, call.v.shape[-1])) > NARROW_HEAD_DIM and call.q.is_cuda and call.q.itemsize == 4:
+        limit = f"head dims of at most {NARROW_HEAD_DIM} for flash_ck's backward pass in float32"
+        raise ValueError(f"q and v must have {limit}, got {widest}")
 
 
 def _check_paging(block_table: Tensor, device: torch.device, batch: int, k_shape: torch.Size, k_name: str) -> int:

@@ -104,6 +104,7 @@ struct AttentionParams {
   int splits = 1;
   int splits_if_alike;  // if not 0: how many of them get keys when the entries of `keys.used` are nearly equal
 
+  // The gradients; or in a JVP the tangents, of which it reads those of its inputs and writes `dout` and `dlse`.
   View dout, dlse, dq, dk, dv, dbias, delta;  // dlse and delta are optional
   float* statistics;                          // workspaces, by query tile
   float* dq_sums;
@@ -133,7 +134,7 @@ struct alignas(64) TensorMap {
 struct HopperParams {
   AttentionParams attention;
   int keys_per_load;  // a tile's, or with pages, as many as never straddle one
-  TensorMap q, k, v, out, dout;
+  TensorMap q, k, v, out, dout, dq, dk, dv;
 };
 
 struct CombineParams {

@@ -90,6 +90,15 @@ void multiply_short(int m, int n, int k, const float* a, const float* b, float* 
   }
 }
 
+void multiply_truncating(int m, int n, int k, const float* a, const float* b, float* d) {
+  constexpr unsigned long kLostBits = (1ul << 29) - 1;  // of a double, in a float
+  for (int i = 0; i < m * n; ++i) {
+    double sum = d[i];
+    for (int depth = 0; depth < k; ++depth) sum += double(a[i / n * k + depth]) * b[depth * n + i % n];
+    d[i] = std::bit_cast<double>(std::bit_cast<unsigned long>(sum) & ~kLostBits);
+  }
+}
+
 bool counts_banks() { return counting; }
 
 void count_lds(Access access, int phases, int cycles) {

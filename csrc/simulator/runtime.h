@@ -79,6 +79,8 @@ void check_fenced(const void* address, unsigned long bytes, Access access);
 void multiply(int m, int n, int k, const float* a, const float* b, float* d);
 // The same as NVIDIA's fp8 products do it: the sum and each term keep only the 14 leading bits of the largest of them.
 void multiply_short(int m, int n, int k, const float* a, const float* b, float* d);
+// And as its TF32 products do: the sum is exact until it is cut off, towards zero.
+void multiply_truncating(int m, int n, int k, const float* a, const float* b, float* d);
 
 // Number formats, from their definitions.
 enum class Format { kF16, kBf16, kE4m3, kE4m3fnuz };

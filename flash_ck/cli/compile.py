@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from flash_ck.backends import kernels
-from flash_ck.limits import MAX_HEAD_DIM
+from flash_ck.limits import MAX_HEAD_DIM, NARROW_HEAD_DIM
 from flash_ck.rtc import Kernel, Problem, variants
 from flash_ck.rtc.pipelines import helpers
 from flash_ck.rtc.pipelines.features import FP8
@@ -56,6 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _kernels(op: str, given: dict[str, Any], target: str, options: argparse.Namespace) -> Iterator[Kernel]:
     forward_only = any(map(given.get, ("page_size", "shared_values", "indexed"))) or given["head_dim"] > MAX_HEAD_DIM
+    widest = max(given["head_dim"], given.get("value_dim", 0))
+    forward_only |= given["dtype"] == "float32" and widest > NARROW_HEAD_DIM
     if op == "bwd" and (forward_only or given.get("cache_dtype", given["dtype"]) in FP8):
         return  # these have no backward pass
     if op != "bwd":

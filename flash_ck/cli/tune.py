@@ -13,7 +13,7 @@ from tqdm import tqdm
 import flash_ck
 from flash_ck.backends import kernels
 from flash_ck.cli import device, timing
-from flash_ck.limits import MAX_HEAD_DIM
+from flash_ck.limits import MAX_HEAD_DIM, NARROW_HEAD_DIM
 from flash_ck.rtc import Solution, tuning
 
 _AGREEMENT = 0.02  # of the norm: right 16-bit results differ by under half of it
@@ -24,7 +24,7 @@ Step = Callable[[], Sequence[Tensor]]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--op", nargs="+", choices=("fwd", "bwd"), default=["fwd", "bwd"])
-    add("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     add("--batch", type=int, default=4)
     add(
         "--seqlen",
@@ -127,10 +127,12 @@ def run(options: argparse.Namespace) -> int:
     memory = backend.device.memory
     # A backward pass can be captured only on its forward pass's stream, which must not be the default one.
     stream = torch.cuda.stream(torch.cuda.Stream()) if memory.type == "cuda" else contextlib.nullcontext()
-    forward_only = options.page_size or options.shared_values or options.topk or options.head_dim > MAX_HEAD_DIM
+    widest = NARROW_HEAD_DIM if options.dtype == "float32" else MAX_HEAD_DIM
+    too_wide = max(options.head_dim, options.value_dim or 0) > widest
+    forward_only = options.page_size or options.shared_values or options.topk or too_wide
     ops = [op for op in options.op if op == "fwd" or not forward_only]
     if not ops:
-        raise ValueError(f"--page-size, --shared-values, --topk and a --head-dim above {MAX_HEAD_DIM} need --op fwd")
+        raise ValueError(f"--page-size, --shared-values, --topk and a --head-dim above {widest} need --op fwd")
     with stream, torch.autograd.set_multithreading_enabled(False):
         for op in ops:
             _tune(op, _step(op, options, memory), backend)

@@ -36,13 +36,16 @@ void Plan::add_solution(const Entry& entry, const Tiles& tiles, const AttentionP
   if (tiles.k_box) launch.maps.reserve(4);
   auto map = [&](TensorMap HopperParams::* member, const std::optional<Box>& box, const Tensor* tensor) {
     // An empty tensor is never loaded, and has no valid map.
-    if (box && !tensor->empty()) launch.maps.emplace_back(member, spec_of(*tensor, *box));
+    if (box && tensor && *tensor && !tensor->empty()) launch.maps.emplace_back(member, spec_of(*tensor, *box));
   };
   map(&HopperParams::q, tiles.q_box, mapped.q);
   map(&HopperParams::k, tiles.k_box, mapped.k);
   map(&HopperParams::v, tiles.v_box, mapped.v);
   map(&HopperParams::out, tiles.out_box, mapped.out);
   map(&HopperParams::dout, tiles.dout_box, mapped.dout);
+  map(&HopperParams::dq, tiles.q_box, mapped.dq);
+  map(&HopperParams::dk, tiles.k_box, mapped.dk);
+  map(&HopperParams::dv, tiles.v_box, mapped.dv);
 }
 
 void Plan::run(Stream stream) {

@@ -24,7 +24,7 @@ struct Entry {
 
 // The tensors that a solution may want tensor maps of.
 struct Mapped {
-  const Tensor *q, *k, *v, *out, *dout;
+  const Tensor *q, *k, *v, *out, *dout, *dq, *dk, *dv;
 };
 
 class Plan {

@@ -7,7 +7,7 @@
 
 namespace flash_ck::binding {
 
-enum class Op { kForward, kSplitForward, kBackward, kSplitBackward };
+enum class Op { kForward, kSplitForward, kBackward, kSplitBackward, kJvp };
 
 // What a solution is chosen for.
 struct Queries {
@@ -33,8 +33,15 @@ struct Outputs {
   const Tensor &out, &lse, &random_bytes;
 };
 
+// Those of the inputs may be absent.
+struct Tangents {
+  const Tensor &q, &k, &v, &bias, &out, &lse;
+};
+
 void plan_forward(Plan& plan, Supplier& supplier, const Attention& call, const Outputs& outputs);
 void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const Gradients& gradients);
+void plan_jvp(Plan& plan, Supplier& supplier, const Attention& call, const Tensor& out, const Tensor& lse,
+              const Tangents& tangents);
 // Comes before the launch that walks by them, once its parameters say which sequences it serves.
 void plan_lists(Plan& plan, Supplier& supplier, const Attention& call, const Tiles& tiles, const Entry& lister,
                 bool backward);

@@ -59,7 +59,8 @@ inline bool is_near(const Tensor& rows) { return rows.stride(-3) * rows.itemsize
 
 // How much of a row one load can take, or 0 if the kernels cannot read it in place at all.
 inline int load_bytes(const Tensor& rows) {
-  return !is_near(rows) ? 0 : rows.has_contiguous_rows() ? rows.row_alignment(kCellBytes) : rows.itemsize;
+  const int most = rows.size(-1) % 8 ? kCellBytes / 2 : kCellBytes;  // head dims go in eights, which is two fp32 cells
+  return !is_near(rows) ? 0 : rows.has_contiguous_rows() ? rows.row_alignment(most) : rows.itemsize;
 }
 
 // Whether values are contiguous along the tokens, in a form that the portable pipeline transposes.

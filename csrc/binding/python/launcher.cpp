@@ -64,6 +64,8 @@ class Launcher::Call : public Supplier {
     record.add_features(signature);
     signature.add(layouts_, short(call.q.size(-1)), short(call.v.size(-1)), call.q.size(-2) / call.k.size(-2),
                   call.block_table ? call.k.size(-3) : 0, params_.window_right >= 0, call.is_batch_invariant());
+    // Only fp32 pays for a look at torch's setting.
+    if (call.q.itemsize == 4) signature.add(tf32_ = launcher_.catalogue_.attr("allows_tf32")().cast<bool>());
     for (const char* variable : {"FLASH_CK_PIPELINE", "FLASH_CK_TUNING_FILE"}) {
       const char* value = std::getenv(variable);
       signature.add_text(value ? value : "");
@@ -128,7 +130,8 @@ class Launcher::Call : public Supplier {
       fields["seqlen_q"] = seqlen_q;
       fields["seqlen_k"] = seqlen_k;
       fields["_finer"] = queries.finer;
-      fields["op"] = op == Op::kForward ? "fwd" : op == Op::kSplitForward ? "splitkv" : "bwd";
+      fields["op"] = op == Op::kForward ? "fwd" : op == Op::kSplitForward ? "splitkv" : op == Op::kJvp ? "jvp" : "bwd";
+      fields["tf32"] = tf32_;
       fields["split_heads"] = op == Op::kSplitBackward;
       if (own_fields) own_fields(fields);
       const py::tuple found =
@@ -142,6 +145,7 @@ class Launcher::Call : public Supplier {
 
   Launcher& launcher_;
   Layouts layouts_;
+  bool tf32_ = false;
   std::vector<Held> held_;
   std::vector<py::object> workspaces_;
 };
@@ -189,6 +193,27 @@ bool Launcher::backward(py::handle attention, py::handle given, bool as_it_is, b
   plan_backward(plan, call, call.attention, gradients);
   run(plan);
   return true;
+}
+
+void Launcher::jvp(py::handle attention, py::handle out, py::handle lse, py::handle given) {
+  Call call(*this, attention);
+  Record<Tangents> record(given);
+  relocate(record);
+  const Tangents tangents{record.tensor<"q">(),    record.tensor<"k">(),   record.tensor<"v">(),
+                          record.tensor<"bias">(), record.tensor<"out">(), record.tensor<"lse">()};
+  call.begin(/*forward=*/false);
+  const bool aligned_bias = has_aligned_runs(call.attention.bias) && has_aligned_runs(tangents.bias);
+  record.add_features(call.signature.add(aligned_bias));
+  call.own_fields = [&](py::dict& fields) {
+    fields["aligned_bias"] = aligned_bias;
+    fields["q_tangent"] = bool(tangents.q);
+    fields["k_tangent"] = bool(tangents.k);
+    fields["v_tangent"] = bool(tangents.v);
+    fields["bias_tangent"] = bool(tangents.bias);
+  };
+  Plan plan(call.gpu);
+  plan_jvp(plan, call, call.attention, read(out), read(lse), tangents);
+  run(plan);
 }
 
 bool Launcher::append(py::handle given, py::handle rotated_q) {

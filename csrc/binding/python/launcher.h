@@ -13,6 +13,7 @@ class Launcher {
 
   bool forward(py::handle call, py::handle out, py::handle lse, py::handle random_bytes, bool as_it_is);
   bool backward(py::handle call, py::handle gradients, bool as_it_is, bool sums_dbias);
+  void jvp(py::handle attention, py::handle out, py::handle lse, py::handle tangents);
   bool append(py::handle call, py::handle rotated_q);
   void combine(py::handle out_partial, py::handle lse_partial, py::handle out, py::handle lse);
   void block_table(const std::vector<std::pair<py::handle, py::handle>>& lists, py::handle table);

@@ -89,6 +89,7 @@ void bind_calls(py::module_& module) {
            "allocate"_a, "address_of"_a = py::none())
       .def("forward", &Launcher::forward)
       .def("backward", &Launcher::backward)
+      .def("jvp", &Launcher::jvp)
       .def("append", &Launcher::append)
       .def("combine", &Launcher::combine)
       .def("block_table", &Launcher::block_table)

@@ -25,6 +25,11 @@ struct e4m3fnuz {
   u8 bits;
 };
 
+// Floats whose products may round them to 11 bits. Memory and registers hold plain floats.
+struct tf32 {
+  u32 bits;
+};
+
 // Stands for a tensor that a call does not have, or a buffer that a kernel does not need.
 struct None {};
 

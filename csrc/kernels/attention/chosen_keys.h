@@ -49,7 +49,7 @@ class ChosenEntries {
 
 // What is read in place of a key that is skipped: the keys that no query chose may hold anything.
 template <class T>
-DEVICE_VARIABLE Words<4> zero_row[576 * 2 / sizeof(Words<4>)];
+DEVICE_VARIABLE Words<4> zero_row[576 * max<int>(sizeof(T), 2) / sizeof(Words<4>)];
 
 template <class T>
 DEVICE const T* row_or_zeros(const T* row, bool exists) {

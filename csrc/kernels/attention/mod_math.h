@@ -29,6 +29,16 @@ struct NoMods {
   static constexpr int kReads = 0;  // if there are any, `reads` takes the arguments of `score`, and gives their `Reads`
 };
 
+// For fp32 inputs, where `fast_tanh` would be the largest error. Near 0 it is Lambert's continued fraction.
+DEVICE float precise_tanh(float x) {
+  const float size = magnitude(x), square = x * x;
+  const bool small = size < 0.7f;
+  const float over = small ? size * square * fused(14, square, 315) : 2;
+  const float under = small ? fused(fused(15, square, 420), square, 945) : 1 + fast_exp2(2 * kLog2e * size);
+  const float result = fused(-over, fast_reciprocal(under), small ? size : 1);
+  return x < 0 ? -result : result;
+}
+
 }  // namespace flash_ck
 
 namespace flash_ck::mod {

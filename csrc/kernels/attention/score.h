@@ -63,7 +63,7 @@ class Score {
   DEVICE Logit logit(float product, const Place& place, int r, int c) const {
     Logit x{product, 1, 1};
     if constexpr (Config::kSoftcap) {
-      x.value = fast_tanh(product * scale_);
+      x.value = kSame<typename Config::Element, float> ? precise_tanh(product * scale_) : fast_tanh(product * scale_);
       x.cap_slope = fused(-x.value, x.value, 1);
     }
     if constexpr (kPresent<Bias>)

@@ -83,7 +83,7 @@ struct BackwardFinish : QueryTileKernel<Config> {
     }
   }
 
-  // A thread takes one cell of one key.
+  // A thread takes a few columns of one key.
   static DEVICE void sum_splits(const AttentionParams& params, u64 cell) {
     constexpr int kCells = (Config::kHeadDim + Config::kValueDim) / kSummedColumns;
     const u32 row = cell / kCells, key = row / params.kv_heads, entry = key / params.keys.tokens;
@@ -98,10 +98,11 @@ struct BackwardFinish : QueryTileKernel<Config> {
         UNROLL
         for (int i = 0; i < 4; ++i) sums[i] += low[i], sums[4 + i] += high[i];
       }
-      Words<4> words;
+      auto word = [&](int i) { return pack_word<T>(i, [&](int c) { return sums[c]; }); };
+      auto* const cells = reinterpret_cast<Words<4>*>(locate<T>(whole, entry, head, token) + column);
       UNROLL
-      for (int i = 0; i < 4; ++i) words[i] = pack_word<T>(i, [&](int c) { return sums[c]; });
-      *reinterpret_cast<Words<4>*>(locate<T>(whole, entry, head, token) + column) = words;
+      for (int i = 0; i < kSummedColumns * int(sizeof(T)) / 4; i += 4)
+        cells[i / 4] = Words<4>{word(i), word(i + 1), word(i + 2), word(i + 3)};
     };
     if (across < Config::kHeadDim)
       sum(params.dk, params.dk_sum, across);

@@ -24,7 +24,7 @@ class QueryStatistics {
     if (params.dlse.data) dlse_ = *span.token<const float>(params.dlse, head, query);
     UNROLL
     for (int i = 0; i < kCells; ++i) {
-      const int column = (i * kLanes + thread_index() % kLanes) * 8;
+      const int column = (i * kLanes + thread_index() % kLanes) * kWidth;
       if (column >= Config::kValueDim) break;
       out_[i] = *reinterpret_cast<const Words<4>*>(span.token<const T>(params.out, head, query) + column);
       dout_[i] = *reinterpret_cast<const Words<4>*>(span.token<const T>(params.dout, head, query) + column);
@@ -34,8 +34,8 @@ class QueryStatistics {
   DEVICE void commit(const AttentionParams& params, Statistics<Config>& statistics, int row) const {
     float dot = 0;
     UNROLL
-    for (int i = 0; i < 8 * kCells; ++i)
-      dot = fused(element_of<T>(out_[i / 8], i % 8), element_of<T>(dout_[i / 8], i % 8), dot);
+    for (int i = 0; i < kWidth * kCells; ++i)
+      dot = fused(element_of<T>(out_[i / kWidth], i % kWidth), element_of<T>(dout_[i / kWidth], i % kWidth), dot);
     dot = sum_lanes<kLanes>(dot);
     if (thread_index() % kLanes != 0) return;
     const bool blind = magnitude(lse_.value) == kInfinity;
@@ -50,7 +50,7 @@ class QueryStatistics {
   }
 
  private:
-  static constexpr int kCells = ceil_div(Config::kValueDim, 8 * kLanes);
+  static constexpr int kWidth = 16 / sizeof(T), kCells = ceil_div(Config::kValueDim, kWidth * kLanes);
 
   Words<4> out_[kCells] = {}, dout_[kCells] = {};
   Lse lse_;

@@ -15,7 +15,7 @@ struct BackwardTiles {
   using Work = BackwardWork<Config>;
   using Step = typename Work::Step;
   using T = typename Config::Element;
-  using Product = Mma<T, Config::kBlockSize>;
+  using Product = Mma<typename Config::Factor, Config::kBlockSize, /*kMirrored=*/true>;
   using Stats = Statistics<Config>;
 
   static constexpr int kWaves = Config::kWaves, kThreads = kWaves * kWaveSize;
@@ -33,6 +33,7 @@ struct BackwardTiles {
   static constexpr int kPartRows = max(Config::kBlockSize, kQueries / kPartsDown);
   static constexpr int kParts = kQueries / kPartRows * kPartsAcross, kWaveParts = ceil_div(kParts, kWaves);
   static_assert(kWaves <= kSemaphores);
+  static_assert(kSlices == 1 || sizeof(T) == 2, "a slice is read back in its natural order, not the accumulator's");
 
   using Scores = Fragment<Config::kBlockSize, kWaveRows, kQueries / kSlices>;
   using DqPart = Fragment<Config::kBlockSize, kPartRows, kPartColumns>;

@@ -11,7 +11,7 @@ class KeyStream {
   using Work = ForwardWork<Config>;
   using T = typename Config::Element;
   using Stored = typename Config::CacheElement;
-  using Product = Mma<T, Config::kBlockSize>;
+  using Product = Mma<typename Config::Factor, Config::kBlockSize>;
   static constexpr int kThreads = Config::kWaves * kWaveSize, kKeys = Config::kKeys;
   // An fp8 cache that is widened late is copied as if each two of its elements were one T.
   static constexpr int kPairing = Config::kWidensLate ? 2 : 1;
@@ -19,7 +19,7 @@ class KeyStream {
 
  public:
   // Values that are the keys' leading columns are read from the keys' tile, unless they are fp8 and need an image.
-  static constexpr bool kOneTile = Config::kSharedValues && sizeof(T) == 2;
+  static constexpr bool kOneTile = Config::kSharedValues && sizeof(T) >= 2;
   static constexpr int kWidth = round_up(Config::kValueDim, 32 * Config::kWavesPerQuery);
   static constexpr int kDepth = round_up(max(Config::kHeadDim, kOneTile* kWidth), max(32, Product::kDepth));
   // Without a transposing read, values get a transposed image, if there is room for its padding.

@@ -107,6 +107,12 @@ DEVICE Words<4> widen_fp8(u32 first, u32 second) {
                   widen_fp8<T, From, true>(second)};
 }
 
+template <class From>
+DEVICE Words<4> widen_fp8_to_floats(u32 word) {
+  auto bits = [&](int i) { return bit_cast<u32>(Fp8<From>::widen(word >> 8 * i & 0xff)); };
+  return Words<4>{bits(0), bits(1), bits(2), bits(3)};
+}
+
 // Transposes a 4 x 4 matrix of bytes.
 DEVICE Words<4> transpose_bytes(const Words<4>& rows) {
   const u32 a = permute_bytes<0x5140>(rows[0], rows[1]), b = permute_bytes<0x7362>(rows[0], rows[1]);

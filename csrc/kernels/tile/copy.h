@@ -107,12 +107,15 @@ class StagedCopy {
  private:
   static DEVICE int row(int line, int i) {
     using Mma = typename Tile::Mma;
-    return Tile::kTransposed ? Mma::accumulator_order(line * kStack) + Mma::accumulator_order(i) : line;
+    if constexpr (Tile::kTransposed) return Mma::accumulator_order(line * kStack) + Mma::accumulator_order(i);
+    return line;
   }
 
   static DEVICE Words<4> widen(const Words<4>& words, int part) {
     if constexpr (kWidening == 1)
       return words;
+    else if constexpr (kWidening == 4)
+      return widen_fp8_to_floats<Source>(words[part]);
     else
       return widen_fp8<T, Source>(words[2 * part], words[2 * part + 1]);
   }

@@ -5,6 +5,22 @@
 
 namespace flash_ck {
 
+// Row operands that are read from global memory as they are needed. `row(r)` points to the lane's r-th row, which has
+// kColumns elements.
+template <class Mma, int kColumns, class Row>
+struct GlobalRows {
+  Row row;
+
+  template <Side>
+  DEVICE typename Mma::Operand get(int block, int step) const {
+    return Mma::assemble([&]<class Run>(int r, int depth, Run zeros) {
+      const int column = step * Mma::kDepth + depth;
+      const bool inside = (step + 1) * Mma::kDepth <= kColumns || column < kColumns;
+      return inside ? *reinterpret_cast<const Run*>(row(block * Mma::kRows + r) + column) : zeros;
+    });
+  }
+};
+
 template <class Mma, int kOuter, int kDepth>
 struct Operands {
   using T = typename Mma::Element;
@@ -41,16 +57,11 @@ struct Operands {
     return element_of<T>(operands[r / Mma::kRows][c / Mma::kColumns], Mma::index(r % Mma::kRows, c % Mma::kColumns));
   }
 
-  // Loads from global memory. `row(r)` points to the lane's r-th row, which has kColumns elements.
+  // Loads all of such GlobalRows.
   template <int kColumns, class Row>
   DEVICE void load(Row row) {
-    fill([&](int block, int step) {
-      return Mma::assemble([&]<class Run>(int r, int depth, Run zeros) {
-        const int column = step * Mma::kDepth + depth;
-        const bool inside = (step + 1) * Mma::kDepth <= kColumns || column < kColumns;
-        return inside ? *reinterpret_cast<const Run*>(row(block * Mma::kRows + r) + column) : zeros;
-      });
-    });
+    const GlobalRows<Mma, kColumns, Row> rows{row};
+    fill([&](int block, int step) { return rows.template get<Side::kRows>(block, step); });
   }
 
   // Loads the transpose of a matrix whose element (depth, outer) is `bits(depth, outer)`.

@@ -37,7 +37,7 @@ struct SharedMatrix {
                                                   (kWriter == Writer::kTransposedFragment && kUnitBytes == 32));
   static constexpr int kSkewRows = kWriter == Writer::kTransposingCopy ? kUnitBytes / 4 : 4;
   static constexpr int kSkew = !kSkewed ? 0 : kWriter == Writer::kTransposingCopy ? -kUnit : 2 * kUnit;
-  static constexpr bool kShuffled = kWriter == Writer::kFragment && Mma::kRun * sizeof(T) == 8;
+  static constexpr bool kShuffled = kWriter == Writer::kFragment && sizeof(T) == 2 && Mma::kRun == 4;
   // A strip is the rows between two paddings.
   static constexpr int kStripRows = kDealt ? kSweep / kColumns : 1, kStrips = kRound / kStripRows;
   static constexpr int kStride = kStripRows * kColumns + (kSwizzled ? 0 : kSkewed ? 32 / sizeof(T) : kUnit);
@@ -121,7 +121,7 @@ template <class MmaType, int kRowCount, int kColumnCount, Images kImages = Image
 struct SharedTile : TileImages<MmaType, kRowCount, kColumnCount, kImages, kWriter> {
   using Mma = MmaType;
   using T = typename Mma::Element;
-  static constexpr int kRows = kRowCount, kColumns = kColumnCount;
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount, kPerWord = 4 / sizeof(T);
   static constexpr bool kPlain = kImages != Images::kTransposed, kTransposed = kImages != Images::kPlain;
 
   DEVICE auto rows(int first = 0) const { return this->plain.rows(first); }
@@ -135,31 +135,31 @@ struct SharedTile : TileImages<MmaType, kRowCount, kColumnCount, kImages, kWrite
 
   DEVICE void write_cell(int row, int column, const Words<4>& cell) { write_shared(this->plain.at(row, column), cell); }
 
-  // Rounds the elements `value(r, c)` of a wave's fragment to 16 bits, and puts its corner here.
+  // Rounds the elements `value(r, c)` of a wave's fragment to T, and puts its corner here.
   template <class Frag, class Value>
   DEVICE void store(const Value& value, int first_row, int first_column) {
     UNROLL
     for (int part = 0; part < parts<Frag>(); ++part) {
-      auto pair = [&](int r, int c) { return pack_operand_word<T>(c / 2, [&](int i) { return value(r, i); }); };
-      store_part<Frag>(part, first_row, pair, first_column);
+      auto word = [&](int r, int c) { return pack_operand_word<T>(c / kPerWord, [&](int i) { return value(r, i); }); };
+      store_part<Frag>(part, first_row, word, first_column);
     }
   }
 
-  // The same in parts, where `pair(r, c)` holds the lane's columns c and c + 1.
+  // The same in parts, where `word(r, c)` starts with the lane's column c.
   template <class Frag>
   static DEVICE constexpr int parts() {
-    return Frag::kLaneRows * Frag::kLaneColumns / (kPlain ? Frag::kRun : 2);
+    return Frag::kLaneRows * Frag::kLaneColumns / (kPlain ? min(Frag::kRun, 4 * kPerWord) : 2);
   }
-  template <class Frag, class Pair>
-  DEVICE void store_part(int part, int first_row, Pair pair, int first_column = 0) {
-    static_assert(kWriter == Writer::kFragment && kPlain != kTransposed && sizeof(T) == 2);
+  template <class Frag, class Word>
+  DEVICE void store_part(int part, int first_row, Word word, int first_column = 0) {
+    static_assert(kWriter == Writer::kFragment && kPlain != kTransposed && sizeof(T) >= 2);
     constexpr int kRowParts = parts<Frag>() / Frag::kLaneRows, kWidth = Frag::kLaneColumns / kRowParts;
     const int r = part / kRowParts, c = part % kRowParts * kWidth;
     const int row = first_row + Frag::lane_row() + Frag::row_offset(r);
     const int column = first_column + Frag::lane_column() + Frag::column_offset(c);
-    Words<kWidth / 2> words;
+    Words<kWidth / kPerWord> words;
     UNROLL
-    for (int i = 0; i < kWidth / 2; ++i) words[i] = pair(r, c + 2 * i);
+    for (int i = 0; i < kWidth / kPerWord; ++i) words[i] = word(r, c + kPerWord * i);
     if constexpr (kPlain) {
       write_shared(this->plain.at(row, column), words);
     } else {

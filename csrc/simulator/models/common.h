@@ -19,6 +19,14 @@ struct Decoder {
   float operator()(const void* packed, int i) const { return values[static_cast<const T*>(packed)[i].bits]; }
 };
 
+// The tensor cores ignore a float's last 13 bits.
+template <>
+struct Decoder<tf32> {
+  float operator()(const void* packed, int i) const {
+    return bit_cast<float>(static_cast<const u32*>(packed)[i] & 0xffffe000);
+  }
+};
+
 inline void copy(void* destination, const void* source, unsigned long bytes) {
   __builtin_memcpy(destination, source, bytes);
 }

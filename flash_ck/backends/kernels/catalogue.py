@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flash_ck import _C
@@ -75,6 +76,14 @@ class Catalogue:
         logger.info("%s on %s: %s", problem, solution.target, solution.name)
         self._foresee(problem, group)
         return solution, solution._tiles
+
+    def allows_tf32(self) -> bool:
+        if self._device.target.vendor != "cuda":
+            return False
+        matmul = torch.backends.cuda.matmul
+        # From torch 2.9 on there are two ways to set it, and the older getter raises once the newer way has been used.
+        precision = getattr(matmul, "fp32_precision", None)
+        return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
 
     def load(self, solution: Solution) -> Loaded:
         return self._load(solution._purpose, *variants.launched_by(solution))

@@ -68,8 +68,8 @@ def indices(call: Call) -> Call:
 
 def check_dtype(q: Tensor, target: Target) -> None:
     """No copy can mend this."""
-    if q.itemsize > 2:
-        raise TypeError(f"q must be float16, bfloat16 or fp8 for the kernels, got {q.dtype}")
+    if q.itemsize > 4:
+        raise TypeError(f"q must be float32, float16, bfloat16 or fp8 for the kernels, got {q.dtype}")
     if reason := target.refusal(dtype_name(q.dtype)):
         raise ValueError(reason)
 

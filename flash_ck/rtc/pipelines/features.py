@@ -11,8 +11,8 @@ FP8 = ("float8_e4m3fn", "float8_e4m3fnuz")
 
 _ACCEPTED: dict[str, tuple[object, ...]] = {
     "op": ("fwd", "splitkv", "bwd"),
-    "dtype": HALVES + FP8,
-    "cache_dtype": HALVES + FP8,
+    "dtype": (*HALVES, *FP8, "float32"),
+    "cache_dtype": (*HALVES, *FP8, "float32"),
     "bias_dtype": (None, *HALVES, "float32"),
     "mask_dtype": (None, "bool", "int8", "uint8", "int32", "int64"),
     "sink_dtype": (None, *HALVES, "float32"),
@@ -48,6 +48,7 @@ class Features:
     head_dim: int
     value_dim: int = 0  # 0 is head_dim
     cache_dtype: object = None  # of k and v; None is dtype
+    tf32: bool = False  # fp32 products may round their operands to TF32, as NVIDIA's then do
 
     softcap: bool = _of_scores(False, "softcap", "kSoftcap")
     alibi: bool = _of_scores(False, "alibi_slopes", "kAlibi")
@@ -103,20 +104,24 @@ class Features:
     def _check_combination(self) -> None:
         step = 16 if self.cache_dtype in FP8 else 8
         widest_key = MAX_HEAD_DIM if self.op == "bwd" else MAX_FORWARD_HEAD_DIM
+        if self.op == "bwd" and self.dtype == "float32" and max(self.head_dim, self.value_dim) > NARROW_HEAD_DIM:
+            raise ValueError(f"flash_ck's backward pass in float32 needs head dims up to {NARROW_HEAD_DIM}")
+        if self.tf32 and self.dtype != "float32":
+            raise ValueError(f"tf32 needs a dtype of float32, got {self.dtype}")
         for name, most in (("head_dim", widest_key), ("value_dim", MAX_HEAD_DIM)):
             if (dim := getattr(self, name)) % step or not 0 < dim <= most:
                 raise ValueError(f"{name} must be a multiple of {step} up to {most}, got {dim}: pad with zeros")
-        if self.cache_dtype != self.dtype and (self.dtype in FP8 or self.cache_dtype in HALVES):
-            raise ValueError(f"cache_dtype must be dtype, or fp8 under a 16-bit dtype, got {self.cache_dtype}")
+        if self.cache_dtype != self.dtype and (self.dtype in FP8 or self.cache_dtype not in FP8):
+            raise ValueError(f"cache_dtype must be dtype, or fp8 under a wider dtype, got {self.cache_dtype}")
         if self.packed_heads < 1 or (self.packed_heads > 1 and self.dropout):
             raise ValueError(f"packed_heads must be 1 with dropout, and never less, got {self.packed_heads}")
         if self.page_size < 0:
             raise ValueError(f"page_size must not be negative, got {self.page_size}")
-        if self.column_major_values and (self.page_size or self.cache_dtype in FP8 or self.value_load_bytes < 16):
+        if self.column_major_values and (self.page_size or self.cache_dtype not in HALVES or self.value_load_bytes < 16):
             raise ValueError("column_major_values needs 16-bit values that are not paged, and no value_load_bytes")
         if self.column_major_values and (self.indexed or max(self.head_dim, self.value_dim) > NARROW_HEAD_DIM):
             raise ValueError(f"column_major_values needs head dims up to {NARROW_HEAD_DIM}, and is not indexed")
-        least = 16 if self.op == "bwd" else 1 if self.cache_dtype in FP8 else 2
+        least = 16 if self.op == "bwd" else 1 if self.cache_dtype in FP8 else 2 if self.dtype in HALVES else 4
         if (given := min(self.key_load_bytes, self.value_load_bytes)) < least:
             raise ValueError(f"key_load_bytes and value_load_bytes must be at least {least} here, got {given}")
         if self.bias_gradient and not self.bias_dtype:
@@ -137,6 +142,11 @@ class Features:
     @property
     def output_dtype(self) -> object:
         return "bfloat16" if self.dtype in FP8 else self.dtype
+
+    @property
+    def mods_source(self) -> str:
+        """`mods`, with functions that are as exact as the dtype."""
+        return self.mods.replace("fast_tanh(", "precise_tanh(") if self.dtype == "float32" else self.mods
 
     @property
     def loads_pieces(self) -> bool:

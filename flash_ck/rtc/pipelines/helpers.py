@@ -6,6 +6,8 @@ from flash_ck.rtc.pipelines.tiling import Tiling
 from flash_ck.rtc.toolchain.kernel import Kernel, instantiate
 from flash_ck.rtc.toolchain.targets import Target
 
+_NO_FUNCTION = "using Mods = NoMods;\nusing MaskBounds = NoBounds;"
+
 
 def backward_ends(problem: Features, tiling: Tiling, folds_statistics: bool) -> tuple[Kernel, Kernel]:
     """The kernels that run before and after a backward pipeline."""
@@ -44,7 +46,7 @@ def lister(problem: Features, tiling: Tiling, target: Target, wave_rows: int) ->
             # It waits for memory, so it wants many waves: this leaves 80 registers on NVIDIA, and 128 on CDNA.
             "kOccupancy": -(-768 // threads) if target.vendor == "cuda" else 4,
         },
-        mods=f"{problem.mods}\n{function.bounds}" if function else "using Mods = NoMods;\nusing MaskBounds = NoBounds;",
+        mods=f"{problem.mods_source}\n{function.bounds}" if function else _NO_FUNCTION,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from flash_ck.rtc.pipelines.features import FP8, Features
-from flash_ck.rtc.pipelines.tiling import Tables, Tiling
+from flash_ck.rtc.pipelines.tiling import Tables, Tier, Tiling
 from flash_ck.rtc.toolchain.kernel import Kernel, instantiate
 from flash_ck.rtc.toolchain.targets import Target
 
@@ -17,11 +17,15 @@ class Pipeline(ABC):
     params: ClassVar[str]  # its struct in params.h
     persistent: ClassVar[bool]  # whether its grid is one round of blocks, which stay for more work
     tables: ClassVar[Mapping[str, Tables]]  # by family of targets
+    fp32_tables: ClassVar[Mapping[str, Tables]] = {}
+
+    def tiers(self, op: str, dtype: object, target: Target) -> tuple[Tier, ...]:
+        tables = (self.fp32_tables if dtype == "float32" else self.tables).get(target.family)
+        return () if tables is None else tables.backward if op == "bwd" else tables.forward
 
     def tilings(self, problem: Features, target: Target) -> tuple[Tiling, ...]:
         """Those for the problem's pass and head dims, best first, whether or not they can serve it."""
-        tables = self.tables[target.family]
-        tiers = tables.backward if problem.op == "bwd" else tables.forward
+        tiers = self.tiers(problem.op, problem.dtype, target)
         fitting = (t for t in tiers if problem.head_dim <= t.head_dim and problem.value_dim <= t.value_dim)
         return next((t.tilings for t in fitting), ())
 
@@ -41,6 +45,7 @@ class Pipeline(ABC):
         backward, partial = problem.op == "bwd", problem.op == "splitkv" or problem.split_heads
         types, values = problem.score_config()
         types |= {"Element": problem.dtype, "Output": "float32" if partial else problem.output_dtype}
+        types["Factor"] = "tf32" if problem.tf32 and target.vendor == "cuda" else problem.dtype
         values |= {
             "kHeadDim": problem.head_dim,
             "kValueDim": problem.value_dim,
@@ -80,7 +85,7 @@ class Pipeline(ABC):
             params=self.params,
             types=types,
             values=values | self._own_config(problem, tiling),
-            mods=problem.mods,
+            mods=problem.mods_source,
         )
 
     def _header(self, problem: Features, tiling: Tiling) -> str:

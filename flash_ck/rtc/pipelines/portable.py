@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from flash_ck.rtc.pipelines import amd_tiles, nvidia_tiles
+from flash_ck.rtc.pipelines import amd_tiles, fp32_tiles, nvidia_tiles
 from flash_ck.rtc.pipelines.features import Features
 from flash_ck.rtc.pipelines.pipeline import Pipeline
 from flash_ck.rtc.pipelines.tiling import Tiling
@@ -21,6 +21,11 @@ class Portable(Pipeline):
         "rdna4": amd_tiles.RDNA4,
         "ampere": nvidia_tiles.AMPERE,
         "hopper": nvidia_tiles.AMPERE,
+    }
+    fp32_tables: ClassVar = {
+        **dict.fromkeys(("cdna2", "cdna3", "cdna4"), fp32_tiles.CDNA),
+        **dict.fromkeys(("rdna3", "rdna4"), fp32_tiles.RDNA),
+        **dict.fromkeys(("ampere", "hopper"), fp32_tiles.NVIDIA),
     }
 
     def threads(self, problem: Features, target: Target, tiling: Tiling) -> int:
@@ -76,5 +81,6 @@ class Portable(Pipeline):
             "kKeyLoadBytes": problem.key_load_bytes,
             "kValueLoadBytes": problem.value_load_bytes,
             "kLooksAhead": tiling.looks_ahead,
+            "kOneBuffer": getattr(tiling, "one_buffer", False),
             "kWidensLate": tiling.widens_late,
         }

@@ -14,6 +14,7 @@ from flash_ck.rtc.toolchain.targets import find_target
 _CPP_TYPES: dict[object, str] = {
     None: "None",
     "float32": "float",
+    "tf32": "tf32",
     "float16": "f16",
     "bfloat16": "bf16",
     "float8_e4m3fn": "e4m3",

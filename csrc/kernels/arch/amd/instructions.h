@@ -197,6 +197,15 @@ DEVICE Vector<float, kSums> matrix_product(Words<kWords> a, Words<kWords> b, Vec
 #undef FLASH_CK_WMMA
 }
 
+// The same in fp32, 16 x 4 by 4 x 16, which only CDNA has.
+DEVICE Vector<float, 4> matrix_product(float a, float b, Vector<float, 4> d) {
+#if defined(__GFX9__)
+  return __builtin_amdgcn_mfma_f32_16x16x4f32(a, b, d, 0, 0, 0);
+#else
+  __builtin_trap();
+#endif
+}
+
 DEVICE void atomic_add(float* sum, float x) {
   // The workspaces are ordinary device memory, which lets the compiler use the hardware's addition and not a loop.
   using GlobalPointer = __attribute__((address_space(1))) float*;

@@ -38,7 +38,7 @@ struct Layout {
 
 // One product is as deep as a 128-bit read of LDS, which is two instructions where their operands are 64 bits.
 // RDNA3 is the odd one: both halves of the wave hold the whole depth.
-template <class T, int kBlockSize>
+template <class T, int kBlockSize, bool kMirrored = false>
 struct Mma : Layout<kBlockSize> {
   using Lanes = Layout<kBlockSize>;
   using Element = T;
@@ -169,6 +169,78 @@ struct Mma : Layout<kBlockSize> {
 
   static DEVICE int first_gathered() { return kRdna3 ? 0 : Lanes::lane_column(); }
   static DEVICE int lane_depth() { return kRdna3 ? 0 : lane_index() / Lanes::kSize * kLaneDepth; }
+};
+
+// An fp32 operand is held as an accumulator block is. CDNA multiplies it as it is, and RDNA as three bf16 terms.
+template <bool kMirrored>
+struct Mma<float, 16, kMirrored> : Layout<16> {
+  using Element = float;
+  using Operand = Words<kColumns>;
+  static constexpr int kDepth = 16, kStepsTogether = 1;
+  static constexpr bool kReadsTransposed = true, kSkews = false, kShortSums = false;
+
+  // Through a block of its own, so that a long sum is rounded once for all of these instructions.
+  template <class Sums>
+  static DEVICE void multiply(Sums& sums, const Operand& rows, const Operand& columns) {
+    Sums part{};
+    if constexpr (kRdna) {
+      auto add = [&](int i, int j) {
+        Mma<bf16, 16>::multiply(part, term(rows, kMirrored ? j : i), term(columns, kMirrored ? i : j));
+      };
+      add(2, 0), add(0, 2), add(1, 1), add(1, 0), add(0, 1), add(0, 0);  // the small ones first
+    } else {
+      UNROLL
+      for (int i = 0; i < kColumns; ++i) part = matrix_product(element(columns, i), element(rows, i), part);
+    }
+    UNROLL
+    for (int i = 0; i < kColumns; ++i) sums[i] += part[i];
+  }
+
+  template <class Word>
+  static DEVICE Operand from_accumulator(Word word) {
+    Operand operand;
+    UNROLL
+    for (int i = 0; i < kColumns; ++i) operand[i] = word(0, i);
+    return operand;
+  }
+
+  static DEVICE constexpr int shared_row(int row) { return row; }
+
+  template <class Read>
+  static DEVICE Operand assemble(Read read) {
+    Words<4> cells[kColumns / 4];
+    UNROLL
+    for (int i = 0; i < kColumns / 4; ++i) cells[i] = read(0, lane_depth() + 4 * i, Words<4>{});
+    return from_accumulator([&](int, int i) -> u32 { return cells[i / 4][i % 4]; });
+  }
+
+  template <Side, class At>
+  static DEVICE Operand read(At at) {
+    return read_lds<kColumns>(at(lane_row(), lane_depth()));
+  }
+
+  template <Side, class At>
+  static DEVICE Operand read_transposed(At at) {
+    return from_accumulator(
+        [&](int, int i) { return bit_cast<u32, float>(*at(lane_column() + i * (kRdna3 ? 2 : 1), lane_row())); });
+  }
+
+ private:
+  static DEVICE int lane_depth() { return lane_index() / kSize * kColumns; }
+  static DEVICE float element(const Operand& operand, int i) { return bit_cast<float, u32>(operand[i]); }
+
+  // The first is rounded, which gives the products that are dropped either sign. The compiler splits an operand once,
+  // however many products take it.
+  static DEVICE Mma<bf16, 16>::Operand term(const Operand& operand, int which) {
+    auto bits = [&](int i) -> u32 {
+      const u32 high = (operand[i] + 0x8000) & 0xffff0000;
+      const float rest = element(operand, i) - bit_cast<float>(high);
+      const float low = rest - bit_cast<float>(bit_cast<u32>(rest) & 0xffff0000);
+      return which == 0 ? high : bit_cast<u32>(which == 1 ? rest : low);
+    };
+    return Mma<bf16, 16>::from_accumulator(
+        [&](int, int i) { return permute_bytes<0x7632>(bits(2 * i), bits(2 * i + 1)); });
+  }
 };
 
 // One instruction of a small block's two on CDNA2 and CDNA3, whose LDS has room for only 16 tokens of a wide head.

@@ -71,6 +71,15 @@ DEVICE u32 pack(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+DEVICE u32 round_to_tf32(float x) {
+  u32 bits;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
+  return bits;
+}
 DEVICE u32 pack_fp8(float a, float b, float c, float d) {
   u32 word;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
@@ -138,6 +147,8 @@ DEVICE void mma_sync(float* d, const Words<4>& a, u32 b0, u32 b1) {
     FLASH_CK_MMA("m16n8k16", "bf16");
   else if constexpr (kSame<T, f16>)
     FLASH_CK_MMA("m16n8k16", "f16");
+  else if constexpr (kSame<T, tf32>)
+    FLASH_CK_MMA("m16n8k8", "tf32");
   else
     FLASH_CK_MMA("m16n8k32", "e4m3");
 #undef FLASH_CK_MMA

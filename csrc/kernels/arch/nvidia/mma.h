@@ -32,20 +32,25 @@ struct Layout {
   static DEVICE constexpr int index(int row, int column) { return column / 2 * 4 + row * 2 + column % 2; }
 };
 
-template <class T, int kBlockSize>
+template <class Factor, int kBlockSize, bool kMirrored = false>
 struct Mma : Layout<kBlockSize> {
+  using T = If<kSame<Factor, tf32>, float, Factor>;
   using Element = T;
   using Block = typename Layout<kBlockSize>::Block;
   using Operand = Words<4>;
   static constexpr int kDepth = 32 / sizeof(T);
-  static constexpr bool kReadsTransposed = sizeof(T) == 2;
+  static constexpr bool kReadsTransposed = sizeof(T) >= 2;
   static constexpr bool kSkews = false;
   static constexpr bool kShortSums = sizeof(T) == 1;  // on sm_89 they keep 14 bits, and drop the rest
   static constexpr int kStepsTogether = 1;
 
   static DEVICE void multiply(Block& sums, const Operand& rows, const Operand& columns) {
-    mma_sync<T>(&sums[0], rows, columns[0], columns[1]);
-    mma_sync<T>(&sums[4], rows, columns[2], columns[3]);
+    if constexpr (kSame<Factor, float>)
+      multiply_by_terms(sums, rows, columns);
+    else if constexpr (kSame<Factor, tf32>)
+      issue<tf32>(sums, high_terms(rows), high_terms(columns));
+    else
+      issue<T>(sums, rows, columns);
   }
 
   // A row operand from an accumulator: `word(row, i)` packs the lane's i-th word of columns.
@@ -56,6 +61,7 @@ struct Mma : Layout<kBlockSize> {
 
   // Such an operand takes the columns in the order that lanes hold them. This is the column at each place of its depth.
   static DEVICE constexpr int accumulator_order(int place) {
+    if constexpr (sizeof(T) == 4) return place / 8 * 8 + place % 4 * 2 + place / 4 % 2;
     return sizeof(T) == 2 ? place : place / 16 * 16 + place % 16 / 4 * 2 + place % 4 / 2 * 8 + place % 2;
   }
 
@@ -86,10 +92,49 @@ struct Mma : Layout<kBlockSize> {
   // From shared memory, where `at(depth, outer)` is contiguous along the outer axis. In accumulator order.
   template <Side kSide, class At>
   static DEVICE Operand read_transposed(At at) {
-    return load_matrices<true>(at(depth_half<kSide>() * 8 + lane_index() % 8, outer_half<kSide>() * 8));
+    if constexpr (sizeof(T) == 4) {
+      auto word = [&](int deeper, int further) {
+        return bit_cast<u32, T>(*at(Mma::lane_column() + deeper, Mma::lane_row() + further * 8));
+      };
+      if constexpr (kSide == Side::kRows) return {word(0, 0), word(0, 1), word(1, 0), word(1, 1)};
+      return {word(0, 0), word(1, 0), word(0, 1), word(1, 1)};
+    } else {
+      return load_matrices<true>(at(depth_half<kSide>() * 8 + lane_index() % 8, outer_half<kSide>() * 8));
+    }
   }
 
  private:
+  template <class Format>
+  static DEVICE void issue(Block& sums, const Operand& rows, const Operand& columns) {
+    mma_sync<Format>(&sums[0], rows, columns[0], columns[1]);
+    mma_sync<Format>(&sums[4], rows, columns[2], columns[3]);
+  }
+
+  // Rounded to nearest, which leaves the product of two low terms small enough to drop, and of either sign. The
+  // compiler splits an operand once, however many products take it.
+  static DEVICE Operand high_terms(Operand x) {
+    UNROLL
+    for (int i = 0; i < 4; ++i) x[i] = round_to_tf32(bit_cast<float, u32>(x[i]));
+    return x;
+  }
+  static DEVICE Operand low_terms(Operand x) {
+    const Operand high = high_terms(x);
+    UNROLL
+    for (int i = 0; i < 4; ++i) x[i] = bit_cast<u32>(bit_cast<float, u32>(x[i]) - bit_cast<float, u32>(high[i]));
+    return x;
+  }
+
+  // The tensor cores truncate their sums. So the small products go first, and no long sum passes through them.
+  static DEVICE void multiply_by_terms(Block& sums, const Operand& rows, const Operand& columns) {
+    Block part{};
+    if constexpr (kMirrored) issue<tf32>(part, high_terms(rows), low_terms(columns));
+    issue<tf32>(part, low_terms(rows), high_terms(columns));
+    if constexpr (!kMirrored) issue<tf32>(part, high_terms(rows), low_terms(columns));
+    issue<tf32>(part, high_terms(rows), high_terms(columns));
+    UNROLL
+    for (int i = 0; i < 8; ++i) sums[i] += part[i];
+  }
+
   template <Side kSide>
   static DEVICE int outer_half() {
     return kSide == Side::kRows ? lane_index() / 8 % 2 : lane_index() / 16;

@@ -14,7 +14,7 @@ struct PortableBackward {
   using Work = typename Tiles::Work;
   using Step = typename Tiles::Step;
   using Product = typename Tiles::Product;
-  using QueryProduct = MmaOver<typename Config::Element, Config::kBlockSize, Config::kQueries>;
+  using QueryProduct = MmaOver<typename Config::Factor, Config::kBlockSize, Config::kQueries>;
   using Scores = typename Tiles::Scores;
   using Stage = typename Tiles::Stage;
   using Shared = typename Tiles::Shared;

@@ -14,8 +14,8 @@ struct PortableForward {
   using Work = ForwardWork<Config>;
   using T = typename Config::Element;
   using Stored = typename Config::CacheElement;
-  using Product = Mma<T, Config::kBlockSize>;
-  using ValueProduct = MmaOver<T, Config::kBlockSize, Config::kKeys>;
+  using Product = Mma<typename Config::Factor, Config::kBlockSize>;
+  using ValueProduct = MmaOver<typename Config::Factor, Config::kBlockSize, Config::kKeys>;
 
   static constexpr int kThreads = Config::kWaves * kWaveSize, kOccupancy = Config::kOccupancy;
   // Where the sums would not fit a wave's registers, several make the same scores, and take part of the columns each.
@@ -29,6 +29,9 @@ struct PortableForward {
   // Pieces are waited for at once, to be put together.
   static constexpr bool kRefills = Config::kLooksAhead && min(Config::kKeyLoadBytes, Config::kValueLoadBytes) == 16;
   static_assert(!kRefills || (!Config::kAsync && kAhead == 1));
+  // Where shared memory holds one tile and no more, the values take the keys' place.
+  static constexpr bool kTakesTurns = Config::kOneBuffer && !KeyStream<Config>::kOneTile;
+  static_assert(!Config::kOneBuffer || (kAhead == 0 && kStages == 1));
   static_assert(!Config::kWidensLate || (Config::kAsync && Config::kQueriesInRegisters));
 
   using Scores = Fragment<Config::kBlockSize, kWaveRows, kKeys>;
@@ -40,13 +43,18 @@ struct PortableForward {
   using ValueTile = typename KeyStream<Config>::ValueTile;
 
   struct Shared {
-    KeyTile keys[kStages];
-    If<!KeyStream<Config>::kOneTile, ValueTile[kStages]> own_values;
-    If<!Config::kQueriesInRegisters, QueryTile> queries;
+    union {
+      KeyTile keys[kStages];
+      If<kTakesTurns, ValueTile> values_in_turn;
+    };
+    If<!KeyStream<Config>::kOneTile && !kTakesTurns, ValueTile[kStages]> own_values;
+    If<!Config::kQueriesInRegisters && !Config::kOneBuffer, QueryTile> queries;
 
     DEVICE ValueTile& values(int stage) {
       if constexpr (KeyStream<Config>::kOneTile)
         return keys[stage];
+      else if constexpr (kTakesTurns)
+        return values_in_turn;
       else
         return own_values[stage];
     }
@@ -85,6 +93,19 @@ struct PortableForward {
       stream_.fetch_values(shared_.values(stage), pages);
     }
 
+    // A tile's two turns in one buffer.
+    DEVICE void bring_keys(int step) {
+      next_pages_ = stream_.pages_of(step);
+      stream_.fetch_keys(shared_.keys[0], next_pages_);
+      stream_.commit_keys(shared_.keys[0]);
+    }
+    DEVICE void bring_values() {
+      stream_.fetch_values(shared_.values(0), next_pages_);
+      block_sync();
+      stream_.commit_values(shared_.values(0));
+      block_sync();
+    }
+
    private:
     const Work& work_;
     Shared& shared_;
@@ -98,6 +119,9 @@ struct PortableForward {
       If<Config::kWidensLate, PairedOperands<Product, kWaveRows, kDepth>, Operands<Product, kWaveRows, kDepth>> queries;
       queries.template load<Config::kHeadDim>([&](int r) { return rows.query_row(r); });
       return queries;
+    } else if constexpr (Config::kOneBuffer) {
+      auto row = [&rows](int r) { return rows.query_row(r); };
+      return GlobalRows<Product, Config::kHeadDim, decltype(row)>{row};
     } else {
       TileCopy<QueryTile, T, Config::kHeadDim, kThreads, Config::kAsync> copy;
       copy.fetch(shared.queries,
@@ -130,15 +154,17 @@ struct PortableForward {
 
     NO_UNROLL
     for (int step = last, stage = 0; step >= work.walk.steps.begin; --step, stage = (stage + 1u) % kStages) {
-      if constexpr (kAhead == 0) stream.fetch(step, stage);
-      if constexpr (kRefills)
+      if constexpr (kAhead == 0 && !kTakesTurns) stream.fetch(step, stage);
+      if constexpr (kTakesTurns)
+        stream.bring_keys(step);
+      else if constexpr (kRefills)
         stream.refill(step, stage);
       else
         stream.commit(stage);
       block_sync();
       if constexpr (kAhead > 0 && !kRefills) stream.fetch(step - kAhead, (stage + u32(kAhead)) % kStages);
 
-      if (own.contains(step)) {
+      if (kTakesTurns || own.contains(step)) {
         rows.begin(step);
         rows.fetch_bits(step);
         rows.draw();
@@ -151,6 +177,7 @@ struct PortableForward {
 
         Operands<ValueProduct, kWaveRows, kKeys> weights;
         weights.round([&](int r, int c) { return scores(r, c); });
+        if constexpr (kTakesTurns) stream.bring_values();
         multiply<ValueProduct, kKeys, /*kLong=*/true>(sums, weights, operands_of_values(shared.values(stage)));
       }
       if constexpr (kStages == 1) block_sync();

@@ -142,4 +142,23 @@ Vector<float, kSums> matrix_product(Words<kWords> a, Words<kWords> b, Vector<flo
   return own.d;
 }
 
+// A chain of fused multiply-adds.
+inline Vector<float, 4> matrix_product(float a, float b, Vector<float, 4> d) {
+  if (kRdna) sim::fail("this target has no fp32 matrix instruction");
+  struct Registers {
+    float a, b;
+    Vector<float, 4> d;
+  } own{a, b, d};
+  sim::across_wave(own, [](Registers* const* lane, int lanes) {
+    for (int l = 0; l < lanes; ++l) {
+      for (int r = 0; r < 4; ++r) {
+        float& sum = lane[l]->d[r];
+        for (int depth = 0; depth < 4; ++depth)
+          sum += double(lane[16 * depth + sim::result_row<16>(l, r)]->a) * lane[16 * depth + l % 16]->b;
+      }
+    }
+  });
+  return own.d;
+}
+
 }  // namespace flash_ck

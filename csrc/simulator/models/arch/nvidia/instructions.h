@@ -8,6 +8,12 @@ namespace flash_ck {
 
 inline float fast_tanh(float x) { return __builtin_tanhf(x); }
 
+// A tie goes to even from sm_90 on, and before that away from zero.
+inline u32 round_to_tf32(float x) {
+  const u32 bits = bit_cast<u32>(x), half = __CUDA_ARCH__ >= 900 ? 0xfff + (bits >> 13 & 1) : 0x1000;
+  return (x != x ? 0x7fffffff : bits + half) & 0xffffe000;
+}
+
 inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - sim::self().shared; }
 inline const void* shared_pointer(u32 address) { return sim::self().shared + address; }
 
@@ -73,7 +79,7 @@ void accumulate(const float* a, const float* b, Lane registers_of) {
   for (int l = 0; l < 32; ++l) {
     for (int i = 0; i < kWidth / 2; ++i) d[result_index(l, i, kWidth)] = registers_of(l)[i];
   }
-  (sizeof(T) == 1 ? multiply_short : multiply)(16, kWidth, 32 / sizeof(T), a, b, d);
+  (sizeof(T) == 1 ? multiply_short : sizeof(T) == 4 ? multiply_truncating : multiply)(16, kWidth, 32 / sizeof(T), a, b, d);
   for (int l = 0; l < 32; ++l) {
     for (int i = 0; i < kWidth / 2; ++i) registers_of(l)[i] = d[result_index(l, i, kWidth)];
   }
