@@ -12,7 +12,9 @@ from flash_ck.rtc.toolchain.kernel import Kernel
 
 # Between them they meet every row that a length can select. Decoding comes first, since it soon follows any prompt.
 _LENGTHS = tuple(2**power for power in range(16))
-_SHORT_LENGTHS = range(16, SHORT_KEYS + 1, 16)
+_WHOLE_KEYS = 2 * SHORT_KEYS  # the most that a backward pass of one launch is made for
+_SHORT_LENGTHS = (*range(16, SHORT_KEYS + 1, 16), _WHOLE_KEYS)
+_LOWER_TILES = (192, 128)
 
 
 def packed_heads(problem: Problem, group: int) -> int:
@@ -34,11 +36,9 @@ def is_listed(problem: Problem, batch_invariant: bool) -> bool:
 
 def is_short(problem: Problem, many_sequences: bool) -> bool:
     """One launch makes any backward pass quicker. Forward, small blocks pay only where they are many."""
-    return (
-        problem.seqlen_k <= SHORT_KEYS
-        and not (problem._listed or problem.indexed)
-        and (problem.op == "bwd" or many_sequences)
-    )
+    if problem._listed or problem.indexed:
+        return False
+    return problem.seqlen_k <= _WHOLE_KEYS if problem.op == "bwd" else problem.seqlen_k <= SHORT_KEYS and many_sequences
 
 
 def launched_by(solution: Solution[Problem]) -> tuple[Kernel, ...]:
@@ -59,7 +59,7 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
     # An axis that a bias is broadcast along may have the size 1.
     gradients = ("stored", "summed") if problem.bias_gradient else (None,)
     walks = (True, False) if is_masked(problem) and not problem.indexed else (False,)
-    short: list[Problem] = []  # they come last, since few programs need them
+    rarer: list[Problem] = []  # they come last, since few programs need them
     forms = itertools.product(lengths, splits, biases, masks, gradients, walks)
     for length, split, aligned_bias, aligned_mask, gradient, listed in forms:
         variant = replace(
@@ -72,8 +72,10 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
             bias_gradient=gradient,
             _listed=listed,
         )
-        variant = replace(variant, packed_heads=packed_heads(variant, group), _short=False)
+        variant = replace(variant, packed_heads=packed_heads(variant, group), _short=False, _most_rows=0)
         yield variant
+        if not (backward or listed):
+            rarer += (replace(variant, _most_rows=rows) for rows in _LOWER_TILES)
         if not listed and variant.op != "splitkv" and not (problem.page_size or problem.indexed):
-            short += (replace(variant, seqlen_k=keys, _short=True) for keys in _SHORT_LENGTHS)
-    yield from short
+            rarer += (replace(variant, seqlen_k=keys, _short=True) for keys in _SHORT_LENGTHS)
+    yield from rarer

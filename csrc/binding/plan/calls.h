@@ -37,8 +37,12 @@ struct Attention {
   i64 longest_q() const { return std::min(max_seqlen_q ? max_seqlen_q : kUnlimited, q.size(-3)); }
   i64 longest_k() const { return std::min(max_seqlen_k ? max_seqlen_k : kUnlimited, sizes().keys); }
 
-  // Those that one query may meet.
-  i64 walked_keys() const { return indices ? indices.size(-1) : longest_k(); }
+  // The most that a tile of so many queries may meet.
+  i64 keys_of_tile(int queries) const {
+    if (indices) return indices.size(-1);
+    if (params.window_left < 0 || params.window_right < 0) return longest_k();
+    return std::min(longest_k(), i64{params.window_left} + params.window_right + queries);
+  }
 
   bool transposes_values() const {
     return is_column_major(v) && !block_table && !indices && std::max(q.size(-1), v.size(-1)) <= kNarrowHeadDim;

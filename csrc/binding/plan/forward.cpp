@@ -41,6 +41,13 @@ class ForwardPlanner {
     add_solution(supplier_.kernels(Op::kForward, queries), tiles, slots * head_groups);
   }
 
+  // Tiles decide the rounding, and a mask's lists choose their own.
+  void launch_whole(i64 longest) {
+    const Tiles& usual = supplier_.tiles(Op::kForward, {longest});
+    const bool free = usual.persistent && !usual.few_queries && !usual.listing && !call_.is_batch_invariant();
+    launch({longest, free ? choose_rows(call_, usual, units_) : 0}, 0);
+  }
+
   // A batch of requests to a cache mixes long prefills with decodes, and each kind gets a launch with its own tiles.
   // Decodes are bound by memory, which some of the units can saturate; so the prefills start beside them, on the rest.
   void launch_mixed(i64 longest, int few) {
@@ -64,14 +71,18 @@ class ForwardPlanner {
  private:
   i64 key_bytes() const { return (call_.k.size(-1) + call_.v.size(-1)) * call_.k.itemsize; }
 
+  // Splits gain nothing once the blocks are enough to saturate the memory, unless one sequence is far the longest.
+  bool is_too_small_to_split(i64 block_bytes, i64 blocks) const {
+    const double idle = std::max(1 - blocks / (kDecodingShare * plan_.gpu.units), 1.0 / 3);
+    return block_bytes * idle <= kUnsplitBytes;
+  }
+
   void split(const Tiles& solution, i64 slots, bool one_tile) {
     AttentionParams& params = call_.params;
     if (!one_tile) slots = std::min(slots, sizes_.batch * ceil_div(call_.longest_q(), solution.queries));
     const i64 tiles = std::max<i64>(slots, 1) * (sizes_.heads / solution.packed_heads);
-    i64 keys = call_.walked_keys();
-    if (!call_.indices && params.window_left >= 0 && params.window_right >= 0)
-      keys = std::min(keys, i64{params.window_left} + params.window_right + solution.queries);
-    if (solution.persistent && keys * key_bytes() <= kUnsplitBytes) keys = 0;
+    i64 keys = call_.keys_of_tile(solution.queries);
+    if (solution.persistent && is_too_small_to_split(keys * key_bytes(), tiles)) keys = 0;
     const bool ragged =
         sizes_.batch > 1 && !call_.indices && (call_.seqused_k || call_.cu_seqlens_k || call_.leftpad_k);
     params.splits = choose_splits(solution, tiles, keys, units_, ragged);
@@ -148,7 +159,7 @@ void plan_forward(Plan& plan, Supplier& supplier, const Attention& call, const O
   if (longest > few)
     planner.launch_mixed(longest, few);
   else
-    planner.launch({longest}, 0);
+    planner.launch_whole(longest);
   planner.merge_splits();
 
   if (outputs.random_bytes && !outputs.random_bytes.empty()) {
@@ -156,20 +167,6 @@ void plan_forward(Plan& plan, Supplier& supplier, const Attention& call, const O
     call.params.bias_keys = outputs.random_bytes.size(-1);
     plan.add(supplier.random_bytes_kernel(), call.params, sizes.query_slots(1) * sizes.heads);
   }
-}
-
-int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ragged) {
-  const i64 one_round = units * solution.resident_blocks;
-  if (!solution.few_queries) return std::clamp<i64>(std::min(one_round / tiles, keys / 512), 1, kMaxSplits);
-  // Few queries are bound by memory, and fastest as one round of blocks, which need no combining if unsplit. But a few
-  // blocks cannot draw the whole bandwidth, so where some would end late, it takes several rounds of short ones.
-  i64 splits = std::max<i64>(std::min(one_round / tiles, keys / 128), 1);
-  const bool ends_thin = tiles * splits < 0.8 * one_round * ceil_div(tiles * splits, one_round);
-  if (ragged || ends_thin) {
-    const int rounds = solution.resident_blocks == 1 && !ends_thin ? 2 : 4;
-    splits = std::max(splits, std::min(rounds * one_round / tiles, keys / 512));
-  }
-  return std::min<i64>(splits, kMaxSplits);
 }
 
 }  // namespace flash_ck::binding

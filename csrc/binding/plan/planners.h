@@ -12,7 +12,7 @@ enum class Op { kForward, kSplitForward, kBackward, kSplitBackward };
 // What a solution is chosen for.
 struct Queries {
   i64 longest;
-  bool finer = false;  // whether the usual tiles would be too few or too ragged to fill the GPU
+  int most_rows = 0;  // of a tile, where the usual ones would leave much of the GPU idle
 
   bool operator==(const Queries&) const = default;
 };
@@ -43,6 +43,8 @@ void plan_append(Plan& plan, const Entry& kernel, const Append& call, const Tens
 void plan_combine(Plan& plan, const Entry& kernel, CombineParams params, i64 entries, i64 columns);
 void plan_fill_scores(Plan& plan, const Entry& kernel, const Tensor& out, const Tensor& sums);
 
+// The rows of the forward tile that ends the call soonest, or 0 if that is the usual one.
+int choose_rows(const Attention& call, const Tiles& usual, int units);
 // How many ways to split `keys`, so that so many tiles fill the GPU.
 int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ragged);
 

@@ -127,7 +127,7 @@ class Launcher::Call : public Supplier {
       py::dict fields = layouts_.fields();
       fields["seqlen_q"] = seqlen_q;
       fields["seqlen_k"] = seqlen_k;
-      fields["_finer"] = queries.finer;
+      fields["_most_rows"] = queries.most_rows;
       fields["op"] = op == Op::kForward ? "fwd" : op == Op::kSplitForward ? "splitkv" : "bwd";
       fields["split_heads"] = op == Op::kSplitBackward;
       if (own_fields) own_fields(fields);
@@ -136,7 +136,7 @@ class Launcher::Call : public Supplier {
       return Choice{found[1].cast<Tiles>(), found[0]};
     };
     Key key = signature;
-    key.add(op, seqlen_q, seqlen_k, many, queries.finer);
+    key.add(op, seqlen_q, seqlen_k, many, queries.most_rows);
     return *held_.emplace_back(op, queries, launcher_.choice(key, make)).choice;
   }
 

@@ -20,7 +20,7 @@ struct ForwardWork {
   int first_output;  // the token of `out` that query 0 goes to
   Walk<Config::kListed> walk;
   If<Config::kListed, Range> live_by_step;
-  If<Config::kListed, PartialSteps::Start> first_steps;
+  If<Config::kListed, PartialSteps::Found> first_step;
   If<Config::kIndexed, ChosenKeys> chosen;
 
   DEVICE bool exists() const { return u32(first_query) < u32(sequence.queries.capacity); }
@@ -93,7 +93,7 @@ struct ForwardWork {
       auto skipped = [&](int step, int held) { return (work.walk.visit(step, held).tile - step) * Config::kKeys; };
       if (steps.empty()) return work;
       work.live_by_step = {live.begin - skipped(steps.begin, lowest), live.end - skipped(steps.end - 1, highest)};
-      work.first_steps = PartialSteps::start_of(work.walk, highest);
+      work.first_step = PartialSteps::first_of(params.lists, work.walk, highest);
     }
     return work;
   }

@@ -98,59 +98,61 @@ class Walker {
 // instructions.
 class PartialSteps {
  public:
-  using Marks = If<kWaveSize == 64, u64, u32>;
-
-  // What a walk's first steps would otherwise wait for.
-  struct Start {
-    Marks marks;
+  struct Found {
     Visit visit;
+    int shown_from;  // the steps from here up to that one hide nothing
   };
-  static DEVICE Start start_of(const Walk<true>& walk, int held) {
-    return {marks_of(walk, held), walk.visit(walk.steps.end - 1, held)};
+
+  // Of a walk's first step, which would otherwise wait for its entries.
+  static DEVICE Found first_of(const TileLists& lists, const Walk<true>& walk, int held) {
+    return find(lists, walk, walk.steps.end - 1, held, false);
   }
 
   // With `all`, it picks out every step.
-  DEVICE PartialSteps(const TileLists& lists, const Walk<true>& walk, const Start& start, bool all)
+  DEVICE PartialSteps(const TileLists& lists, const Walk<true>& walk, const Found& first, bool all)
       : lists_(lists),
         walk_(walk.uniform()),
-        held_(walk_.entries(lists, walk_.steps.end - 1)),
-        all_(all ? Marks(-1) : 0),
-        marks_(ballot(all | (start.marks >> lane_index() & 1))) {}
+        all_(all),
+        held_(walk_.entries(lists, after(first) - 1)),
+        shown_from_(walk_.steps.end) {}
 
-  DEVICE bool has(int step) const { return marks_ >> (step & kLast) & 1; }
-  // The lowest of a run of steps that it has not, and that ends just below this one.
-  DEVICE int unmarked_from(int step) const {
-    Marks below = marks_ & ((Marks(1) << (step & kLast)) - 1);
-    UNROLL
-    for (int shift = 1; shift < kWaveSize; shift *= 2) below |= below >> shift;
-    return (step & ~kLast) + count_bits(below);
-  }
+  DEVICE bool has(int step) const { return step < shown_from_; }
+  DEVICE int shown_from() const { return shown_from_; }
   // Each step that it has must be taken.
-  DEVICE Visit take(int step, const Start& start) {
-    Visit visit;
-    if (step == walk_.steps.end - 1) {
-      visit = {wave_uniform(start.visit.tile), wave_uniform(start.visit.slot)};
-    } else {
-      if ((step & kLast) == kLast) marks_ = all_ | marks_of(walk_, held_);
-      visit = walk_.visit(step, held_);
-    }
-    held_ = walk_.entries_after(lists_, step, held_);
-    return visit;
+  DEVICE Visit take(int step, const Found& first) {
+    const Found found =
+        step == walk_.steps.end - 1 ? Found{first.visit, after(first)} : find(lists_, walk_, step, held_, all_);
+    shown_from_ = wave_uniform(found.shown_from);
+    return {wave_uniform(found.visit.tile), wave_uniform(found.visit.slot)};
   }
   DEVICE int row() const { return walk_.row; }
 
  private:
-  static constexpr int kLast = kWaveSize - 1;
+  static constexpr int kMostLoads = 3;  // of further entries, each of which is waited for
 
-  // The steps on either side of a change of entries are always marked.
-  static DEVICE Marks marks_of(const Walk<true>& walk, int held) {
-    return ballot((walk.row < 0) | (lane_index() % kLast == 0) | (Visit::of(held).slot != Visit::kShown));
+  DEVICE int after(const Found& first) const { return all_ ? walk_.steps.end - 1 : first.shown_from; }
+
+  // `held` are the entries round this step, and become those round the next that is to be taken.
+  static DEVICE Found find(const TileLists& lists, const Walk<true>& walk, int step, int& held, bool all) {
+    Found found{walk.visit(step, held), step};
+    NO_UNROLL
+    for (int loads = 0; found.shown_from > walk.steps.begin; ++loads) {
+      held = walk.entries_after(lists, found.shown_from, held);
+      if (all || walk.row < 0 || loads == kMostLoads) break;
+      const int first = (found.shown_from - 1) & -kWaveSize;
+      u64 partial = ballot((first + lane_index() < found.shown_from) & (Visit::of(held).slot != Visit::kShown));
+      UNROLL
+      for (int shift = 1; shift < kWaveSize; shift *= 2) partial |= partial >> shift;
+      found.shown_from = first + count_bits(partial);
+      if (partial) break;
+    }
+    return found;
   }
 
   const TileLists& lists_;
   Walk<true> walk_;
-  int held_;
-  Marks all_, marks_;
+  bool all_;
+  int held_, shown_from_;
 };
 
 }  // namespace flash_ck

@@ -67,7 +67,7 @@ class ForwardRows {
     if constexpr (Config::kListed) {
       partial_ = partial_steps_.has(step);
       if (!rarely(partial_)) return;
-      const Visit visit = partial_steps_.take(step, work_.first_steps);
+      const Visit visit = partial_steps_.take(step, work_.first_step);
       partial_ = visit.slot != Visit::kShown || (kScalesAtEdges && score_.scales_first());
       const Place place{work_.first_query, work_.head, place_.first_row, visit.tile * Config::kKeys};
       bits_.fetch(params_, work_, place, partial_steps_.row(), visit.slot, place_.first_row);
@@ -117,7 +117,7 @@ class ForwardRows {
   DEVICE void look_ahead(int step) {
     int lowest;
     if constexpr (Config::kListed)
-      lowest = partial_steps_.unmarked_from(step);
+      lowest = partial_steps_.shown_from();
     else
       lowest = is_interior((step - 1) * Config::kKeys) ? ceil_div(interior_begin_, Config::kKeys) : step;
     carefree_from_ = wave_uniform(softmax_.is_settled() ? lowest : step);
@@ -205,7 +205,7 @@ class ForwardRows {
 
   DEVICE auto find_partial_steps() const {
     if constexpr (Config::kListed)
-      return PartialSteps(params_.lists, work_.walk, work_.first_steps, kScalesAtEdges && score_.scales_first());
+      return PartialSteps(params_.lists, work_.walk, work_.first_step, kScalesAtEdges && score_.scales_first());
     else
       return None{};
   }

@@ -85,7 +85,7 @@ class Features:
 
     # Only the library's own launches have these, and tuning results do not tell them apart.
     _short: bool = field(default=False, repr=False)  # the tiles for short sequences may serve it
-    _finer: bool = field(default=False, repr=False)  # the usual tiles would not fill the GPU
+    _most_rows: int = field(default=0, repr=False)  # of a tile, where taller ones would leave much of the GPU idle
     _listed: bool = field(default=False, repr=False)
     _mask_function: MaskFunction | None = field(default=None, repr=False)
 

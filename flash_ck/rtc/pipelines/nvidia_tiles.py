@@ -89,6 +89,7 @@ AMPERE = Tables(
             _whole(64, queries=32, stages=2, occupancy=3),
             _whole(96, queries=32, waves=6, stages=2, occupancy=2),
             _whole(128, queries=32, stages=2, occupancy=2),
+            _whole(256, queries=32, waves=8, stages=2, shared_kib=101),
         ),
         tier(
             128,
@@ -102,13 +103,14 @@ AMPERE = Tables(
         ),
         tier(
             256,
+            _shared_out(4, queries=64, keys=64, shared_kib=210, suits=PLAIN),
             _shared_out(2, queries=64, keys=64, shared_kib=210, suits=PLAIN),
             _shared_out(2, queries=32, keys=64, shared_kib=139),
             _shared_out(2, queries=32, keys=32, waves=4, stages=1),
         ),
         tier(
             512,
-            _shared_out(4, queries=64, keys=32, stages=1, shared_kib=202),
+            _shared_out(8, queries=64, keys=32, stages=1, shared_kib=202),
             _shared_out(4, queries=32, keys=32, stages=1, shared_kib=134),
             _shared_out(4, queries=16, keys=16, waves=4, stages=1),
         ),
@@ -121,8 +123,12 @@ _staged = partial(_ping_pong, stages_output=True)
 # Few queries are bound by memory, which TMA reads a few percent faster than any loop of loads.
 _few = partial(_hopper, queries=64, stages=4, fp8=False, suits=SHORT)
 _two_groups = partial(_hopper, queries=64, keys=64, waves_per_query=2, fp8=False)
+_LONG = Suits(plain=True, from_queries=4096)
 _LATENT_DECODE = Suits(rows=512)  # up to four tokens of 128 heads
-_LISTED = Suits(listed=True, plain=True)  # a BlockMask's own blocks
+# It is 12% faster at head dim 64 and 4% at 128, but with a bias no faster. Under a causal mask, the warpgroups of head
+# dim 64 have unequal work, and do better without ping-pong.
+_optimistic = partial(_staged, optimistic=True, suits=PLAIN)
+_optimistic_64 = partial(_optimistic, keys=64, stages=6, query_stages=2)
 
 # More warpgroups hide more of one another's softmax, so each forward tile is as tall as the registers allow. A bias or
 # a mask is read through the L1, which gets what shared memory leaves: the rows for those have few stages.
@@ -131,19 +137,26 @@ HOPPER = Tables(
         tier(
             64,
             _few(keys=128, stages=3),
+            _optimistic_64(queries=256, suits=Suits(plain=True, causal=False)),
+            _optimistic_64(queries=256, ping_pong=False),
+            _optimistic_64(queries=192, ping_pong=False),
             _staged(queries=256, keys=64, stages=4, suits=PLAIN),
             _staged(queries=192, keys=64, stages=4, suits=LIGHT),
-            _staged(queries=128, keys=128, stages=3, suits=_LISTED),
+            _staged(queries=128, keys=128, stages=3, suits=PLAIN),
             _staged(queries=128, keys=64, stages=4),
-            _staged(queries=192, keys=80, stages=3, suits=Suits(keys=80, from_queries=256, plain=True)),  # CLIP's 77
+            _optimistic(
+                queries=192, keys=80, stages=4, query_stages=2, suits=Suits(keys=80, from_queries=256, plain=True)
+            ),  # CLIP's 77
         ),
         tier(
             128,
             _few(keys=64, queries_in_registers=True),
-            _staged(queries=192, keys=80, stages=3, suits=Suits(plain=True, from_queries=4096)),
+            _optimistic(queries=192, keys=80, stages=3, suits=_LONG),
+            _optimistic(queries=192, keys=64, stages=4),
+            _staged(queries=192, keys=80, stages=3, suits=_LONG),
             _staged(queries=192, keys=64, stages=4, suits=PLAIN),
             _staged(queries=192, keys=64, suits=LIGHT),
-            _staged(queries=128, keys=128, suits=_LISTED),
+            _staged(queries=128, keys=128, suits=PLAIN),
             _staged(queries=128, keys=64),
             _hopper(queries=192, keys=96, stages=3, fp8=True),  # it spills, and stays for those who name it
         ),

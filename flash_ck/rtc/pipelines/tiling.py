@@ -15,7 +15,7 @@ class Suits:
     keys: int | None = None  # only for up to this many keys; and forward, as few queries unless `from_queries` is set
     plain: bool = False  # only without the features that keep more in registers
     light: bool = False  # only with few of them: up to two bytes for each score
-    listed: bool = False  # only for a walk by a mask's lists
+    causal: bool = True
     from_queries: int = 0
     reworked: bool = False  # only for values that are widened or transposed on their way: fp8, or column-major
     pages: int = 1  # only for page sizes that are multiples of this; with 0, for none
@@ -24,7 +24,7 @@ class Suits:
     def rank(self, problem: Features) -> int:
         """-1 for a tiling made for so few keys, 0 for so few queries, 1 for one that suits, and 2 for the rest."""
         held = problem.bytes_held
-        if self.listed and not problem._listed:
+        if problem.causal and not self.causal:
             return 2
         if self.reworked and not problem.reworks_values:
             return 2
@@ -96,7 +96,7 @@ class Tiling:
         grain = problem._mask_function.grain if problem._listed and problem._mask_function else (0, 0)
         sides = zip((self.tile_queries(problem), self.keys), grain, strict=True)
         blocks = math.prod((side + block - math.gcd(side, block)) / block for side, block in sides if block)
-        return self.suits.rank(problem), blocks
+        return 2 if 0 < problem._most_rows < self.queries else self.suits.rank(problem), blocks
 
     def tile_queries(self, problem: Features) -> int:
         return 1 if problem.indexed else self.queries // self.packed_heads(problem)
