@@ -22,6 +22,7 @@ LAYOUTS = (
     {"op": "fwd", "shared_values": True},
     {"op": "fwd", "shared_values": True, "dtype": "fp8"},
     {"op": "bwd", "deterministic": True},
+    {"op": "bwd", "_short": True},
 )
 
 
