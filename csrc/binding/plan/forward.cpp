@@ -82,7 +82,7 @@ class ForwardPlanner {
     if (!one_tile) slots = std::min(slots, sizes_.batch * ceil_div(call_.longest_q(), solution.queries));
     const i64 tiles = std::max<i64>(slots, 1) * (sizes_.heads / solution.packed_heads);
     i64 keys = call_.keys_of_tile(solution.queries);
-    if (solution.persistent && is_too_small_to_split(keys * key_bytes(), tiles)) keys = 0;
+    if (solution.persistent && solution.few_queries && is_too_small_to_split(keys * key_bytes(), tiles)) keys = 0;
     const bool ragged =
         sizes_.batch > 1 && !call_.indices && (call_.seqused_k || call_.cu_seqlens_k || call_.leftpad_k);
     params.splits = choose_splits(solution, tiles, keys, units_, ragged);

@@ -78,14 +78,16 @@ CDNA3 = Tables(
             _mfma_backward(occupancy=2, suits=PLAIN),
             _mfma_backward(),
             _mfma_backward(queries=64),
-            *_whole(32, 64, 128, transposed_images=True),
+            *_whole(32, 64, transposed_images=True),
+            *_whole(128, keys_in_registers=True, transposed_images=True),
         ),
         # 64 keys double the atomic additions to dq, so they are only for what would spill.
         tier(
             128,
             _mfma_backward(suits=LIGHT),
             _mfma_backward(keys=64, block_size=16),
-            *_whole(32, 64, transposed_images=True),
+            *_whole(32, transposed_images=True),
+            *_whole(64, keys_in_registers=True, transposed_images=True),
         ),
         tier(256, _mfma_backward(keys=64, block_size=16, transposed_images=False)),  # two images would overflow LDS
         tier(512, _mfma_backward(queries=16, keys=32, block_size=16, waves_per_key=2, transposed_images=False)),
