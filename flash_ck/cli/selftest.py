@@ -23,6 +23,7 @@ from flash_ck.rtc import Solution, pipelines
 from flash_ck.rtc.toolchain.kernel import dtype_name
 
 _BATCH, _HEADS, _KEYS, _PAGE = 2, 4, 336, 16
+_FP32_BOUND = 2**-18  # there the exponentials and the sums round as coarsely as the result
 
 _Options = dict[str, Any]
 
@@ -103,6 +104,9 @@ def _cases(fp8: torch.dtype | None, long_keys: int) -> list[Case]:
         ),
         Case("d128 bias, mask, sink", attention(290, 128, **pairwise), backward=True),
         Case("d64 varlen, deterministic", varlen._replace(q=varlen.q.flatten(0, 1)), backward=True, deterministic=True),
+        Case("d64 fp32 softcap, ALiBi", attention(290, 64, torch.float32, **scores), backward=True, eps=_FP32_BOUND),
+        Case("d128 fp32 causal", attention(290, 128, torch.float32, window_right=0), backward=True, eps=_FP32_BOUND),
+        Case("d512 fp32", attention(130, 512, torch.float32), eps=_FP32_BOUND),
         Case("decode, split", attention(1, 128, num_splits=3, **cached)),
         Case("decode, paged", paged(2, num_splits=2)),
         Case("prefill, paged", paged(70)),
@@ -186,7 +190,7 @@ def run(options: argparse.Namespace) -> int:
         *info.report()[0],
         f"{'tested':<14}{backend.device.name}",
         "",
-        "errors in epsilons of q's dtype, or of bf16 in the long cases; 1 passes",
+        "errors in epsilons of q's dtype, or of bf16 in the long cases, or in 32 of fp32's; 1 passes",
         sep="\n",
     )
     outcomes = []

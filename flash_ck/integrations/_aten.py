@@ -1,4 +1,4 @@
-"""Kernels for the aten ops behind PyTorch's flash backend, and for wide heads behind its memory-efficient one.
+"""Kernels for the aten ops behind PyTorch's flash backend, and for fp32 and wide heads behind its memory-efficient one.
 
 The flash ops' `is_causal` is bottom-right, as flash_attn's is. The others' is top-left.
 """
@@ -41,11 +41,13 @@ def _has_kernels(device: torch.device) -> bool:
     return True
 
 
-def _call_of(q: Tensor, *arguments: Any, **keywords: Any) -> Attention:
+def _call_of(q: Tensor, *arguments: Any, trains: bool = True, **keywords: Any) -> Attention:
     if q.is_cuda and not _has_kernels(q.device):
         raise _NotServed(f"flash_ck has no kernels for {q.device}")
     try:
-        check_backward(call := passes.call_of(q, *arguments, **keywords))  # so that both passes are served, or neither
+        call = passes.call_of(q, *arguments, **keywords)
+        if trains:
+            check_backward(call)  # so that both passes are served, or neither
     except (TypeError, ValueError) as error:
         raise _NotServed(str(error)) from None
     return call
@@ -137,12 +139,14 @@ def _sdpa_backward(*arguments: Any, scale: float | None = None) -> tuple[Tensor,
 
 
 def _efficient_call(
-    inputs: tuple[Tensor, ...], bias: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None
+    inputs: tuple[Tensor, ...], bias: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None, trains: bool
 ) -> Attention:
     q, k, v = (x.transpose(1, 2) for x in inputs)
-    if max(q.shape[-1], v.shape[-1]) <= _FLASH_HEAD_DIM or dropout_p:
-        raise _NotServed(f"flash_ck takes this op only for head dims above {_FLASH_HEAD_DIM}, without dropout")
-    return _call_of(q, k, v, (0.0, scale, is_causal, None, None, 0.0, None), diagonal="top_left", bias=bias)
+    if (max(q.shape[-1], v.shape[-1]) <= _FLASH_HEAD_DIM and q.dtype != torch.float32) or dropout_p:
+        served = f"for float32, or head dims above {_FLASH_HEAD_DIM}"
+        raise _NotServed(f"flash_ck takes this op only {served}, without dropout")
+    options = (0.0, scale, is_causal, None, None, 0.0, None)
+    return _call_of(q, k, v, options, trains=trains, diagonal="top_left", bias=bias)
 
 
 def _efficient_forward(
@@ -156,7 +160,8 @@ def _efficient_forward(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
-    out, lse, _, _ = passes.forward(_efficient_call((query, key, value), attn_bias, dropout_p, is_causal, scale))
+    call = _efficient_call((query, key, value), attn_bias, dropout_p, is_causal, scale, trains=compute_log_sumexp)
+    out, lse, _, _ = passes.forward(call)
     if not compute_log_sumexp:
         lse = lse.new_empty(*lse.shape[:2], 0)
     elif padding := -lse.shape[-1] % _LSE_MULTIPLE:
@@ -180,7 +185,7 @@ def _efficient_backward(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor | None, ...]:
-    call = _efficient_call((query, key, value), attn_bias, dropout_p, is_causal, scale)
+    call = _efficient_call((query, key, value), attn_bias, dropout_p, is_causal, scale, trains=True)
     if dout is None:
         raise _NotServed("the backward pass needs a gradient")
     out, lse, dout = out.transpose(1, 2), lse[..., : query.shape[2]], dout.transpose(1, 2)

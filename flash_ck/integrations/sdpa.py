@@ -30,7 +30,7 @@ def register() -> None:
 def activate() -> None:
     """Serves what it can of the GPU calls that PyTorch gives its flash backend, until that backend is restored.
 
-    Of the memory-efficient backend's calls, it serves those with head dims above 256.
+    Of the memory-efficient backend's calls, it serves those in fp32 or with head dims above 256, without dropout.
     """
     register()
     attention.activate_flash_attention_impl(_NAME)

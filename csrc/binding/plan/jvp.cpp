@@ -11,6 +11,7 @@ void plan_jvp(Plan& plan, Supplier& supplier, const Attention& call, const Tenso
   const std::span<const Entry> kernels = supplier.kernels(Op::kJvp, {call.longest_q()});
 
   AttentionParams& params = call.params;
+  params.cache = cache_of(call.k, call.cache_batch_idx, call.block_table, call.leftpad_k);
   params.out = out.by_token();
   params.lse = call.view_of(lse);
   params.lse_remainder = call.remainder_of(lse);

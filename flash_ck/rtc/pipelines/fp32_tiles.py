@@ -3,19 +3,12 @@
 A row needs about the shared memory of a 16-bit one at twice its head dim.
 """
 
-from dataclasses import dataclass
 from functools import partial
 
 from flash_ck.rtc.pipelines.tiling import DECODE, PLAIN, SHORT, Suits, Tables, Tiling, tier
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Turns(Tiling):
-    one_buffer: bool = False
-
-
 _streamed = partial(Tiling, stages=2, asynchronous=True)
-_one_buffer = partial(_Turns, keys=16, on_demand=True, one_buffer=True)
+_one_buffer = partial(Tiling, keys=16, on_demand=True, one_buffer=True)
 
 # Each operand is split where it is read, so waves that take 32 rows split the keys and values half as often. Queries
 # stay in shared memory: in registers, the compiler would keep both of their terms.

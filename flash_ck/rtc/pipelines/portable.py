@@ -81,6 +81,6 @@ class Portable(Pipeline):
             "kKeyLoadBytes": problem.key_load_bytes,
             "kValueLoadBytes": problem.value_load_bytes,
             "kLooksAhead": tiling.looks_ahead,
-            "kOneBuffer": getattr(tiling, "one_buffer", False),
+            "kOneBuffer": tiling.one_buffer,
             "kWidensLate": tiling.widens_late,
         }
