@@ -1,4 +1,4 @@
-"""The gradients of the ops, and the route that a call takes: straight to its kernel, or through the dispatcher."""
+"""The derivatives of the ops, and the route that a call takes: straight to its kernel, or through the dispatcher."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,15 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import TransformType, peek_interpreter_stack
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
 from torch.autograd.function import Function
 
-from flash_ck.call import SCALARS, Attention, check_backward
+from flash_ck.call import SCALARS, Attention, check_backward, replaced
 from flash_ck.mods import program
 from flash_ck.ops import attention, batching, derivatives, library, seed
+from flash_ck.ops.attention import DIFFERENTIABLE
 from flash_ck.ops.combine import combine
 from flash_ck.ops.derivatives import Transformable
 
-_DIFFERENTIABLE = ("q", "k", "v", "bias", "sink")
 _FORWARD_ONLY = [
     Attention._fields.index(name)
     for name in ("block_table", "cache_batch_idx", "leftpad_k", "q_descale", "k_descale", "v_descale", "indices")
@@ -31,7 +34,11 @@ def attend(call: Attention, deterministic: bool, with_random_bytes: bool) -> tup
     if call.dropout_p and not will_have_gradients(call):
         seed.note_no_backward_pass()
     if library.is_transformed():
-        out, lse, random_bytes = _forward_transformed(call, deterministic, with_random_bytes)
+        fields: Any = (*call,)  # torch 2.8 cannot compile a slice of a named tuple
+        tensors = (call.q, call.k, call.v, *fields[library.OPTIONAL_TENSORS], *call.captured)
+        derivatives.keep_in_graph()
+        settings = (fields[SCALARS], deterministic, with_random_bytes, forward_ad._current_level)
+        out, lse, random_bytes = _forward_transformed(settings, *tensors)
     else:
         out, lse, random_bytes = attention.forward(call, deterministic, with_random_bytes, True)
     return out, lse if call.max_logits else lse[0], random_bytes
@@ -62,7 +69,7 @@ def trains_captured(call: Attention) -> bool:
 
 
 def will_have_gradients(call: Attention) -> bool:
-    inputs = (*(getattr(call, name) for name in _DIFFERENTIABLE), call.qv, *call.captured)
+    inputs = (*(getattr(call, name) for name in DIFFERENTIABLE), call.qv, *call.captured)
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
@@ -75,7 +82,7 @@ def _save(ctx: Any, scalars: Any, tensors: Any, deterministic: bool, results: An
 def _gradients(
     ctx: Any, dout: Tensor | None, dlse: Tensor | None, with_dbias: bool, with_dsink: bool, trained: Sequence[bool] = ()
 ) -> tuple[Any, ...]:
-    """The backward formula: a gradient for each of `_DIFFERENTIABLE`. A packed input's stands in k's place.
+    """The backward formula: a gradient for each of `DIFFERENTIABLE`. A packed input's stands in k's place.
 
     If any captured tensor is `trained`, the list of their gradients follows.
     """
@@ -145,11 +152,6 @@ def _refuse_forward_only(call: Attention) -> None:
             raise ValueError(f"attention has no backward pass with {call._fields[place]}")
 
 
-def _share(logit: Tensor, lse: Tensor, remainder: Tensor) -> Tensor:
-    """The part of a softmax that `logit` holds. An infinite LSE marks a row that has no weight to share."""
-    return (logit - lse.masked_fill(lse.isinf(), math.inf) - remainder).exp()
-
-
 @torch.no_grad()
 def _lost_to_subnormals(call: Attention, out: Tensor, lse: Tensor, dout: Tensor) -> Tensor:
     """What sum(dout * out) lacks where an fp16 `out` is subnormal, found by attending again with a gain.
@@ -164,12 +166,12 @@ def _lost_to_subnormals(call: Attention, out: Tensor, lse: Tensor, dout: Tensor)
 
 
 def _sink_gradient(sink: Tensor, lse: Tensor, remainder: Tensor, delta: Tensor) -> Tensor:
-    per_head = (_share(sink[:, None], lse, remainder) * delta).sum(-1)
+    per_head = (attention.softmax_share(sink[:, None], lse, remainder) * delta).sum(-1)
     return -(per_head.sum(0) if lse.dim() == 3 else per_head).to(sink.dtype)
 
 
 class _Eager(Function):
-    """Takes its settings as one tuple, then `_DIFFERENTIABLE` again, where autograd can see them.
+    """Takes its settings as one tuple, then `DIFFERENTIABLE` again, where autograd can see them.
 
     Autograd spends microseconds on each input and result, so those that are not wanted are left off the end.
     """
@@ -191,41 +193,108 @@ class _Eager(Function):
 _apply_eager = super(Function, _Eager).apply  # type: ignore[misc]
 
 
+_Settings = tuple[Any, bool, bool, int]  # a call's scalars, `deterministic`, `with_random_bytes` and the dual level
+
+
+def _for_each_tensor(ctx: Any, needs: Sequence[bool], dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
+    """The backward formula, for a `Function` that takes all of a call's tensors."""
+    needed = library.call_from(needs, ctx.scalars)
+    if any(needed.captured):
+        _refuse_captured_under_transform()
+    gradients = _gradients(ctx, dout, dlse, bool(needed.bias), bool(needed.sink))
+    found = dict(zip(DIFFERENTIABLE, gradients, strict=True)) | {"captured": [None] * len(needed.captured)}
+    return library.tensors_of(Attention._make(map(found.get, Attention._fields)))
+
+
 class _Transformed(Transformable):
-    """Takes `(scalars, deterministic, with_random_bytes)`, then all tensors, so that none hides a tangent."""
+    """Takes its settings, then all tensors, so that none hides a tangent."""
 
     @staticmethod
-    def forward(scalars: Any, deterministic: bool, with_random_bytes: bool, *tensors: Any) -> Any:
-        return attention.forward(library.call_from(tensors, scalars), deterministic, with_random_bytes, True)
+    def forward(settings: _Settings, *tensors: Any) -> Any:
+        return attention.forward(library.call_from(tensors, settings[0]), settings[1], settings[2], True)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _save(ctx, inputs[0], inputs[3:], inputs[1], output)
+        _save(ctx, inputs[0][0], inputs[1:], inputs[0][1], output)
 
     @staticmethod
     def backward(ctx: Any, *received: Any) -> Any:
-        needed = library.call_from(ctx.needs_input_grad[3:], ctx.scalars)
-        if any(needed.captured):
-            _refuse_captured_under_transform()
-        gradients = _gradients(ctx, received[0], received[1], bool(needed.bias), bool(needed.sink))
-        found = dict(zip(_DIFFERENTIABLE, gradients, strict=True)) | {"captured": [None] * len(needed.captured)}
-        return None, None, None, *library.tensors_of(Attention._make(map(found.get, Attention._fields)))
+        return None, *_for_each_tensor(ctx, ctx.needs_input_grad[1:], received[0], received[1])
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, scalars: Any, deterministic: bool, with_random_bytes: bool, *tensors: Any) -> Any:
+    def vmap(info: Any, in_dims: Any, settings: _Settings, *tensors: Any) -> Any:
         """Unlike a generated rule, it leaves a bias that the samples share with one gradient, and not one for each."""
 
         def run(arguments: batching.Arguments) -> Any:
-            return _forward_transformed(Attention(**arguments), deterministic, with_random_bytes)
+            call = Attention(**arguments)
+            return _forward_transformed((call[SCALARS], *settings[1:]), *library.tensors_of(call))
 
-        arguments, dims = (library.call_from(x, scalars)._asdict() for x in (tensors, in_dims[3:]))
+        arguments, dims = (library.call_from(x, settings[0])._asdict() for x in (tensors, in_dims[1:]))
         return batching.over_samples(info.batch_size, arguments, dims, run, batching.FORWARD_RESULTS)
 
 
-def _forward_transformed(call: Attention, deterministic: bool, with_random_bytes: bool) -> Any:
-    fields: Any = (*call,)  # torch 2.8 cannot compile a slice of a named tuple
-    tensors = (call.q, call.k, call.v, *fields[library.OPTIONAL_TENSORS], *call.captured)
-    return derivatives.apply(_Transformed, fields[SCALARS], deterministic, with_random_bytes, *tensors)
+_TANGENTS = [f"d{name}" for name in DIFFERENTIABLE]
+_FIRST_PRIMAL = 1 + len(_TANGENTS)
+
+
+class _Jvp(Transformable):
+    """Takes the settings, the tangents, and then the call's tensors. A `Function`'s own `jvp` would come after its
+    forward pass, and so be a second one."""
+
+    @staticmethod
+    def forward(settings: _Settings, *tensors: Any) -> Any:
+        return attention.jvp(library.call_from(tensors[len(_TANGENTS) :], settings[0]), *tensors[: len(_TANGENTS)])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _save(ctx, inputs[0][0], inputs[_FIRST_PRIMAL:], inputs[0][1], output)
+
+    @staticmethod
+    def backward(ctx: Any, *received: Any) -> Any:
+        dout, dlse = received[:2]
+        if of_tangents := [x for x in received[2:] if x is not None]:
+            dout = torch.zeros_like(ctx.saved_tensors[0]) if dout is None else dout
+            dout = derivatives.refuse_gradients_of_tangents(dout, of_tangents, is_fake(dout))
+        gradients = _for_each_tensor(ctx, ctx.needs_input_grad[_FIRST_PRIMAL:], dout, dlse)
+        if forward_ad._current_level >= 0:  # they have tangents, which are not known and must not pass for zeros
+            gradients = tuple(x if x is None else forward_ad.make_dual(x, x * math.nan) for x in gradients)
+        return *[None] * _FIRST_PRIMAL, *gradients
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, settings: _Settings, *tensors: Any) -> Any:
+        def by_name(values: Sequence[Any]) -> batching.Arguments:
+            call = library.call_from(values[len(_TANGENTS) :], settings[0])
+            return call._asdict() | dict(zip(_TANGENTS, values, strict=False))
+
+        def run(arguments: batching.Arguments) -> Any:
+            call = Attention._make(map(arguments.get, Attention._fields))
+            return _Jvp.apply((call[SCALARS], *settings[1:]), *map(arguments.get, _TANGENTS), *library.tensors_of(call))
+
+        return batching.over_samples(info.batch_size, by_name(tensors), by_name(in_dims[1:]), run, batching.JVP_RESULTS)
+
+
+@derivatives.untraced
+def _forward_transformed(settings: _Settings, *tensors: Any) -> Any:
+    """Tangents show only where forward mode is the innermost transform. The rule for vmap comes back here."""
+    scalars, _, with_random_bytes, level = settings
+    innermost = peek_interpreter_stack()
+    if level < 0 or (innermost is not None and innermost.key() != TransformType.Jvp):
+        return _Transformed.apply(settings, *tensors)
+    call, tangents = library.call_from(tensors, scalars), []
+    for name in DIFFERENTIABLE:
+        given = getattr(call, name)
+        primal, tangent = (None, None) if given is None else forward_ad.unpack_dual(given, level=level)
+        if primal is not None and tangent is not None:
+            call, tangent = replaced(call, **{name: primal}), tangent.to(primal.dtype)
+        tangents.append(tangent)
+    if all(tangent is None for tangent in tangents):
+        return _Transformed.apply(settings, *tensors)
+    if with_random_bytes:
+        raise NotImplementedError("flash_ck has no forward-mode derivative (jvp) with dropout and return_attn_probs")
+    out, lse, dout, dlse = _Jvp.apply(settings, *tangents, *library.tensors_of(call))
+    dlse = dlse.expand_as(lse)  # no caller sees the other planes' tangents
+    duals = (forward_ad.make_dual(x, tangent, level=level) for x, tangent in ((out, dout), (lse, dlse)))
+    return *duals, out.new_empty(0, dtype=torch.uint8)
 
 
 class _TransformedBackward(Transformable):
@@ -249,7 +318,7 @@ def _gradients_for_op(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any
     found: dict[str, Any] = {"captured": [None] * len(needed["captured"])}
     trained = needed["captured"] if any(needed["captured"]) else ()
     gradients = _gradients(ctx, dout, dlse, needed["bias"], needed["sink"], trained)
-    found.update(zip((*_DIFFERENTIABLE, "captured"), gradients, strict=False))
+    found.update(zip((*DIFFERENTIABLE, "captured"), gradients, strict=False))
     return tuple(map(found.get, needed))
 
 
@@ -286,4 +355,5 @@ def merge(out_partial: Tensor, lse_partial: Tensor) -> tuple[Tensor, Tensor]:
 attention.forward.op.register_autograd(_gradients_for_op, setup_context=_save_for_op)
 attention.backward.op.register_autograd(derivatives.refuse_second_derivative)
 attention.backward_with_captured.op.register_autograd(derivatives.refuse_second_derivative)
+attention.jvp.op.register_autograd(derivatives.refuse_second_derivative)
 combine.register_autograd(_gradients_for_combine, setup_context=_save_for_combine)

@@ -294,6 +294,27 @@ def check_backward(call: Attention) -> None:
         raise ValueError(f"q and v must have {limit}, got {widest}")
 
 
+def check_jvp(call: Attention, tangents: dict[str, Tensor | None]) -> None:
+    refused = "flash_ck has no forward-mode derivative (jvp) of attention"
+    if call.k.itemsize == 1:
+        raise NotImplementedError(f"{refused} for k and v in {call.k.dtype}")
+    if (widest := max(call.q.shape[-1], call.v.shape[-1])) > NARROW_HEAD_DIM:
+        raise NotImplementedError(f"{refused} for head dims above {NARROW_HEAD_DIM}, got {widest}")
+    for name in ("block_table", "q_descale", "k_descale", "v_descale", "qv", "indices"):
+        if getattr(call, name) is not None:
+            raise NotImplementedError(f"{refused} with {name}")
+    for name, tangent in tangents.items():
+        if tangent is None:
+            continue
+        if (primal := getattr(call, name)) is None:
+            raise ValueError(f"d{name} must be None without {name}")
+        if name == "bias":  # under vmap, only one of the two may be broadcast
+            scores = (*checks.lse_shape(call.q), primal.shape[-1])
+            checks.per_score("dbias", tangent, (primal.dtype,), primal.device, scores)
+        else:
+            checks.shaped(f"d{name}", tangent, (primal.dtype,), primal.device, primal.shape)
+
+
 def _check_paging(block_table: Tensor, device: torch.device, batch: int, k_shape: torch.Size, k_name: str) -> int:
     """Returns the number of pages that a sequence may have."""
     checks.tensor("block_table", block_table, checks.INDEX, device)

@@ -32,6 +32,17 @@ class Gradients(NamedTuple):
     dcaptured: Sequence[Tensor | None] = ()
 
 
+class Tangents(NamedTuple):
+    """Those of a JVP's inputs, shaped and typed like them, with None for zeros; and the buffers for its results'."""
+
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    bias: Tensor | None
+    out: Tensor
+    lse: Tensor  # like one LSE
+
+
 @_C.with_native_constructor
 class Append(NamedTuple):
     """New keys and values on their way into a cache, and the queries that are rotated with them."""
@@ -70,6 +81,9 @@ class Backend(Protocol):
         """
 
     def backward(self, call: Attention, gradients: Gradients) -> None: ...
+
+    def jvp(self, call: Attention, out: Tensor, lse: Tensor, tangents: Tangents) -> None:
+        """`forward`, and the tangents of its results."""
 
     def append(self, call: Append, rotated_q: Tensor | None) -> None: ...
 

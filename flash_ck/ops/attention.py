@@ -1,5 +1,6 @@
 """The attention ops. Each fake kernel is the allocation that its real kernel starts with."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor
 
 from flash_ck import backends
-from flash_ck.backends.protocol import Append, Gradients
-from flash_ck.call import Attention, check_backward, replaced
+from flash_ck.backends.protocol import Append, Gradients, Tangents
+from flash_ck.call import Attention, check_backward, check_jvp, replaced
 from flash_ck.checks import lse_dtype, lse_shape, output_dtype
 from flash_ck.mods import program
 from flash_ck.ops import bounds, chunks, overlap
@@ -245,4 +246,37 @@ backward_with_captured = Op(
     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run_backward_with_captured,
     lambda call, *arguments: (*_allocate_backward(call, with_dbias=arguments[-1]), _allocate_captured(call)),
+)
+
+
+def softmax_share(logit: Tensor, lse: Tensor, remainder: Tensor) -> Tensor:
+    """The part of a softmax that `logit` holds. An infinite LSE marks a row that has no weight to share."""
+    return (logit - lse.masked_fill(lse.isinf(), math.inf) - remainder).exp()
+
+
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sink")
+
+
+def _allocate_jvp(call: Attention, *tangents: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    check_jvp(call, dict(zip(DIFFERENTIABLE, tangents, strict=True)))
+    out, lse, _ = _allocate_forward(call, with_remainder=True)
+    return out, lse, _allocate_like(out), _allocate_lse(call.q)
+
+
+def _run_jvp(call: Attention, *tangents: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gives out and the stacked LSE, then the tangents of out and of the LSE itself."""
+    bounds.check_values(call)
+    out, lse, dout, dlse = _allocate_jvp(call, *tangents)
+    dq, dk, dv, dbias, dsink = tangents
+    masked = chunks.as_mask(call) if call.attention_chunk else call
+    backends.select(call.q).jvp(masked, out, lse, Tangents(dq, dk, dv, dbias, dout, dlse))
+    if dsink is not None and call.sink is not None:
+        by_sink = softmax_share(call.sink[:, None], lse[0], lse[1]) * dsink[:, None]
+        dlse += by_sink
+        dout.addcmul_(by_sink.mT[..., None], out, value=-1)
+    return out, lse, dout, dlse
+
+
+jvp = Op(
+    "jvp", {f"d{name}": "Tensor?" for name in DIFFERENTIABLE}, "(Tensor, Tensor, Tensor, Tensor)", _run_jvp, _allocate_jvp
 )

@@ -18,9 +18,11 @@ Mapped = tuple[tuple[Tensor, ...], tuple[int | None, ...]]  # results, and the a
 
 # Results are laid out like the tensors of these names.
 FORWARD_RESULTS = ("out", "lse", "bias")
+JVP_RESULTS = ("out", "lse", "out", "lse")
 _BACKWARD_RESULTS = ("q", "k", "v", "bias", "lse")
 
-_QUERIES, _KEYS, _ROWS, _SCORES = ("q", "qv", "out", "dout"), ("k", "v"), ("lse", "dlse"), ("bias", "attn_mask")
+_QUERIES, _KEYS = ("q", "dq", "qv", "out", "dout"), ("k", "v", "dk", "dv")
+_ROWS, _SCORES, _SINKS = ("lse", "dlse"), ("bias", "dbias", "attn_mask"), ("sink", "dsink")
 _DESCALES = ("q_descale", "k_descale", "v_descale")
 _PER_SEQUENCE = ("seqused_q", "seqused_k", "leftpad_k", "cache_batch_idx")
 _INDICES = (*_PER_SEQUENCE, "block_table", "cu_seqlens_q", "cu_seqlens_k", "indices")
@@ -41,7 +43,7 @@ class _Samples:
         pairs = zip(arguments["captured"], dims["captured"], strict=True)
         self.arguments["captured"] = [x if dim is None else x.movedim(dim, 0) for x, dim in pairs]
         # Only the batch has lengths of its own, and only a head has a sink.
-        self.joins_heads = "sink" in self.mapped
+        self.joins_heads = not self.mapped.isdisjoint(_SINKS)
         self.renumbers = bool(self.mapped_slots) or program.reads(arguments["mods"], self.index)
 
     @property
@@ -76,7 +78,7 @@ class _Samples:
         """For each tensor, the axis that the samples join, counted from the end, and one sample's size along it."""
         q, k = self.each("q").shape, self.each("k").shape
         if self.joins_heads:
-            by_head = (_QUERIES + _ROWS, -2, q[-2]), (_SCORES, -3, q[-2]), (("alibi_slopes", "sink"), -1, q[-2])
+            by_head = (_QUERIES + _ROWS, -2, q[-2]), (_SCORES, -3, q[-2]), (("alibi_slopes", *_SINKS), -1, q[-2])
             return _axes(*by_head, (_KEYS, -2, k[-2]), (_DESCALES, -1, k[-2]))
         batch, is_dense = self.batch(), self.arguments["cu_seqlens_q"] is None
         out_axis, lse_axis, bias_axis = (-4, -3, -4) if is_dense else (-3, -1, -2)
@@ -98,7 +100,7 @@ class _Samples:
             if name not in _KEYS and joined.get(name) is not None and not self.is_shared(name, axis):
                 joined[name] = _joined(self.each(name), axis, size)
         if self.joins_heads or not self.shares_keys(joined):
-            joined |= {name: _joined(self.each(name), *axes[name]) for name in _KEYS}
+            joined |= {name: _joined(self.each(name), *axes[name]) for name in _KEYS if joined.get(name) is not None}
             if not self.joins_heads:
                 self.find_own_keys(joined)
         if not self.joins_heads:
@@ -117,7 +119,7 @@ class _Samples:
         """Points all samples at one cache, if they have one. Such a call has no backward pass."""
         if not self.mapped.isdisjoint(_KEYS):
             return False
-        is_inference = not (torch.is_grad_enabled() or "dout" in joined or joined["dropout_p"])
+        is_inference = not (torch.is_grad_enabled() or "dout" in joined or "dq" in joined or joined["dropout_p"])
         is_indirect = joined["block_table"] is not None or joined["cache_batch_idx"] is not None
         if is_inference and not is_indirect and joined["cu_seqlens_k"] is None:
             entries = torch.arange(self.batch(), dtype=torch.int32, device=joined["q"].device)
@@ -200,6 +202,7 @@ def _refuse(written: str, *_: Any) -> None:
 
 attention.forward.op.register_vmap(partial(_rule, attention.forward, FORWARD_RESULTS))
 attention.backward.op.register_vmap(partial(_rule, attention.backward, _BACKWARD_RESULTS))
+attention.jvp.op.register_vmap(partial(_rule, attention.jvp, JVP_RESULTS))
 attention.forward_into.op.register_vmap(partial(_refuse, "out"))
 attention.append_forward.op.register_vmap(partial(_refuse, "a cache"))
 combine.register_vmap(_combine_rule)

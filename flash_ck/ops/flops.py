@@ -49,3 +49,4 @@ for _name in ("forward", "forward_into", "append_forward"):
     _register(getattr(attention, _name), getattr(torch.ops.flash_ck, _name), qk_products=1, value_products=1)
 for _name in ("backward", "backward_with_captured"):
     _register(getattr(attention, _name), getattr(torch.ops.flash_ck, _name), qk_products=3, value_products=2)
+_register(attention.jvp, torch.ops.flash_ck.jvp, qk_products=3, value_products=3)

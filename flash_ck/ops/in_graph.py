@@ -2,7 +2,6 @@
 
 import torch
 
-from flash_ck.ops.derivatives import Transformable
+from flash_ck.ops.derivatives import UNTRACED, Transformable
 
-for _function in Transformable.__subclasses__():
-    torch.compiler.allow_in_graph(_function)
+torch.compiler.allow_in_graph([*Transformable.__subclasses__(), *UNTRACED])

@@ -19,7 +19,8 @@ _LOWER_TILES = (192, 128)
 
 def packed_heads(problem: Problem, group: int) -> int:
     """Beyond 256 queries, a tile's unused rows are too few to pay for losing TMA's stores."""
-    packs = problem.op != "bwd" and not problem.dropout and (problem.seqlen_q <= 256 or problem.page_size > 0)
+    may_pack = problem.op in ("fwd", "splitkv") and not problem.dropout
+    packs = may_pack and (problem.seqlen_q <= 256 or problem.page_size > 0)
     return group if packs or problem.indexed else 1
 
 
@@ -52,10 +53,10 @@ def launched_by(solution: Solution[Problem]) -> tuple[Kernel, ...]:
 
 def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTHS) -> Iterator[Problem]:
     """What the same call could be at other lengths and batch sizes, with so many query heads for each KV head."""
-    backward = problem.op == "bwd"
+    backward, forward = problem.op == "bwd", problem.op in ("fwd", "splitkv")
     # The length of their rows decides whether a bias or a mask is aligned.
     biases, masks = ((True, False) if dtype else (True,) for dtype in (problem.bias_dtype, problem.mask_dtype))
-    splits = (False, True) if backward or not problem.dropout else (False,)
+    splits = (False, True) if backward or (forward and not problem.dropout) else (False,)
     # An axis that a bias is broadcast along may have the size 1.
     gradients = ("stored", "summed") if problem.bias_gradient else (None,)
     walks = (True, False) if is_masked(problem) and not problem.indexed else (False,)
@@ -64,7 +65,7 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
     for length, split, aligned_bias, aligned_mask, gradient, listed in forms:
         variant = replace(
             problem,
-            op="bwd" if backward else "splitkv" if split else "fwd",
+            op=problem.op if not forward else "splitkv" if split else "fwd",
             seqlen_q=length,
             split_heads=backward and split,
             aligned_bias=aligned_bias,
@@ -74,7 +75,7 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
         )
         variant = replace(variant, packed_heads=packed_heads(variant, group), _short=False, _most_rows=0)
         yield variant
-        if not (backward or listed):
+        if forward and not listed:
             rarer += (replace(variant, _most_rows=rows) for rows in _LOWER_TILES)
         if not listed and variant.op != "splitkv" and not (problem.page_size or problem.indexed):
             rarer += (replace(variant, seqlen_k=keys, _short=True) for keys in _SHORT_LENGTHS)

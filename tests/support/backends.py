@@ -51,6 +51,10 @@ class Poisoning:
     def backward(self, call, g):
         self.run("backward", (g.dq, g.dk, g.dv, g.dbias, g.delta), call, g)
 
+    def jvp(self, call, out, lse, tangents):
+        self.calls.append(call)
+        self.run("jvp", (out, lse, tangents.out, tangents.lse), call, out, lse, tangents)
+
     def append(self, call, rotated_q):
         self.run("append", (rotated_q,), call, rotated_q)
 

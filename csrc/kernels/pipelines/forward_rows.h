@@ -10,8 +10,9 @@
 namespace flash_ck {
 
 // The weights will be rounded to the type Weight.
-template <class Config, class Scores, class Weight = typename Config::Element>
+template <class Config, class Scores, class Weight = typename Config::Element, bool kTight = false>
 class ForwardRows {
+ protected:
   using Work = ForwardWork<Config>;
   using Place = QueriesDown<Scores, Config::kPackedHeads, Config::kIndexed>;
   using Output = typename Config::Output;
@@ -42,12 +43,14 @@ class ForwardRows {
 
   DEVICE Range queries() const { return work_.queries_of_rows(place_.first_row, Scores::kRows); }
 
-  // The lane's r-th row of q. A row that is not live gives some live one.
-  DEVICE const typename Config::Element* query_row(int r) const { return query_row_of(params_, work_, place_.row(r)); }
-  static DEVICE const typename Config::Element* query_row_of(const AttentionParams& params, const Work& work, u32 row) {
+  // The lane's r-th row of q, or of a tensor that is shaped like it. A row that is not live gives some live one.
+  DEVICE const typename Config::Element* query_row(const View& q, int r) const {
+    return query_row_of(q, work_, place_.row(r));
+  }
+  static DEVICE const typename Config::Element* query_row_of(const View& q, const Work& work, u32 row) {
     const int query = min<int>(work.first_query + row / Config::kPackedHeads, work.band.queries - 1);
     return work.sequence.queries.template token<const typename Config::Element>(
-        params.q, work.head + row % Config::kPackedHeads, query);
+        q, work.head + row % Config::kPackedHeads, query);
   }
 
   // Starts on the walk's next step, with the loads of its bias and mask. It may follow the last tile's `weigh` at once,
@@ -170,20 +173,29 @@ class ForwardRows {
   // `output` holds the columns from `first_column` on.
   template <class Sums>
   DEVICE void store(const Sums& output, int first_column = 0) const {
+    store(params_.out, output, first_column);
+  }
+  template <class Sums>
+  DEVICE void store(const View& out, const Sums& output, int first_column) const {
     store_rows<Output>(output, Config::kValueDim - first_column,
-                       [&](int r) { return destination<Output>(params_.out, r, first_column); });
+                       [&](int r) { return destination<Output>(out, r, first_column); });
   }
 
   DEVICE bool all_live() const { return queries().end <= work_.band.queries; }
 
- private:
+ protected:
   DEVICE bool is_interior(int first_key) const { return u32(first_key - interior_begin_) < interior_starts_; }
 
   DEVICE void make_logits(Scores& scores) const {
+    make_logits(scores, [](const auto&, int, int) {});
+  }
+  template <class Note>
+  DEVICE void make_logits(Scores& scores, Note note) const {
     if constexpr (!kScalesAtEdges) score_.scale_if_unusual(scores);
     scores.update([&](float product, int r, int c) {
-      const float logit = score_.logit(product, place_, r, c).value;
-      return score_.allows(place_, r, c) ? logit : -kInfinity;
+      const auto logit = score_.logit(product, place_, r, c);
+      note(logit, r, c);
+      return score_.allows(place_, r, c) ? logit.value : -kInfinity;
     });
   }
 
@@ -249,7 +261,7 @@ class ForwardRows {
   const Work& work_;
   Place place_;
   Score<Config, Place> score_;
-  Softmax<Scores, Weight> softmax_;
+  Softmax<Scores, Weight, kTight> softmax_;
   Dropout<Place, Config::kDropout> dropout_;
   Walker<Config::kListed> walker_;
   If<Config::kListed, PartialSteps> partial_steps_;

@@ -37,13 +37,15 @@ class KeyStream {
          TileCopy<ValueTile, Copied, Config::kValueDim / kPairing, kThreads, Config::kAsync, Config::kValueLoadBytes>>;
   static constexpr bool kStaged = KeyCopy::kStaged || ValueCopy::kStaged;
 
-  DEVICE KeyStream(const AttentionParams& params, const Work& work)
+  DEVICE KeyStream(const AttentionParams& params, const Work& work) : KeyStream(params, work, params.k, params.v) {}
+  // Of tensors that are shaped like those.
+  DEVICE KeyStream(const AttentionParams& params, const Work& work, const View& k, const View& v)
       : params_(params),
         work_(work),
         walker_(params.lists, work.walk),
         live_(live_keys(work)),
-        key_rows_(params.k, work.sequence.keys, work.kv_head, live_, params.cache),
-        value_rows_(params.v, work.sequence.keys, work.kv_head, live_, params.cache) {
+        key_rows_(k, work.sequence.keys, work.kv_head, live_, params.cache),
+        value_rows_(v, work.sequence.keys, work.kv_head, live_, params.cache) {
     if constexpr (Config::kKeyLoadBytes < 16) keys_.pieces = {params.key_columns, params.k.column};
     if constexpr (Config::kValueLoadBytes < 16) values_.pieces = {params.value_columns, params.v.column};
   }

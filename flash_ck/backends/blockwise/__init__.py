@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flash_ck.backends.blockwise import attention, cache
-from flash_ck.backends.protocol import Append, Gradients
+from flash_ck.backends.protocol import Append, Gradients, Tangents
 from flash_ck.call import Attention
 from flash_ck.checks import lse_dtype, lse_shape
 
@@ -33,6 +33,12 @@ class Blockwise:
     @_as_a_kernel()
     def backward(self, call: Attention, gradients: Gradients) -> None:
         attention.backward(call, gradients)
+
+    @_as_a_kernel()
+    def jvp(self, call: Attention, out: Tensor, lse: Tensor, tangents: Tangents) -> None:
+        planes = lse.new_empty((3, *tangents.lse.shape))
+        attention.forward(call, out, planes, None, tangents)
+        lse.copy_(planes[: len(lse)] if lse.dim() == out.dim() else planes[0])
 
     @_as_a_kernel()
     def append(self, call: Append, rotated_q: Tensor | None) -> None:

@@ -1,4 +1,4 @@
-"""Online softmax over tiles, and its gradient. The arithmetic is in the dtype of the LSE: fp32, or fp64."""
+"""Online softmax over tiles, and its derivatives. The arithmetic is in the dtype of the LSE: fp32, or fp64."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flash_ck.backends.blockwise import dropout
 from flash_ck.backends.blockwise.sequence import KEY_TILE, Keys, Span, positions, spans, tiles
-from flash_ck.backends.protocol import Gradients, split_lse
+from flash_ck.backends.protocol import Gradients, Tangents, split_lse
 from flash_ck.call import Attention
 from flash_ck.limits import SCALED_GROUP, SCALED_VALUE_DIM
 from flash_ck.mods import interpreter, program
@@ -115,8 +115,45 @@ def _keys_and_values(span: Span, keys: Keys, dtype: torch.dtype) -> tuple[Tensor
     return torch.cat([v.to(dtype), k.to(dtype)], -1), v
 
 
-def _attend(span: Span, queries: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A tile of out; and one of the LSE, stacked on its remainder and on the largest scores."""
+class _TangentSums:
+    """A tile of queries' tangents, on their way through the online softmax."""
+
+    def __init__(self, span: Span, queries: slice, tangents: Tangents, q: Tensor, out: Tensor) -> None:
+        self.span, self.queries, self.tangents, self.q = span, queries, tangents, q
+        self.dq = None if tangents.q is None else _operand(span, span.at_queries(tangents.q, queries), None, q.dtype)
+        self.dout, self.dlse = torch.zeros_like(out), torch.zeros_like(out[..., :1])
+
+    def at_keys(self, tangent: Tensor, keys: Keys) -> Tensor:
+        return _operand(self.span, self.span.at_keys(tangent, keys), None, self.q.dtype)
+
+    def of_scores(self, keys: Keys, k: Tensor, tanh: Tensor | None, unmodified: Tensor) -> Tensor:
+        span, given, ds = self.span, self.tangents, torch.zeros_like(unmodified)
+        if self.dq is not None:
+            ds += _unfold(span, self.dq @ k.mT)
+        if given.k is not None:
+            ds += _unfold(span, self.q @ self.at_keys(given.k, keys).mT)
+        ds *= span.call.scale if tanh is None else span.call.scale * (1 - tanh.square())
+        if given.bias is not None:
+            ds += span.at_scores(given.bias, self.queries, keys)
+        if span.call.mods and (slope := program.parse(span.call.mods).slope) is not None:
+            ds *= _evaluate(span, [slope], unmodified, self.queries, keys)[0]
+        return ds
+
+    def add(self, keys: Keys, v: Tensor, p: Tensor, ds: Tensor, kept: Tensor | int, rescale: Tensor) -> None:
+        weighted = (p * ds).masked_fill_(p == 0, 0)  # a hidden score's tangent may be anything
+        dout = _fold(self.span, weighted * kept) @ v
+        if self.tangents.v is not None:
+            dout += _fold(self.span, p * kept) @ self.at_keys(self.tangents.v, keys)
+        self.dout = self.dout * rescale + _unfold(self.span, dout)
+        self.dlse = self.dlse * rescale + weighted.sum(-1, keepdim=True)
+
+    def store(self, out: Tensor, total: Tensor) -> None:
+        self.span.at_queries(self.tangents.out, self.queries).copy_((self.dout - self.dlse * out) / total)
+        self.span.at_scores(self.tangents.lse, self.queries).copy_((self.dlse / total).squeeze(-1))
+
+
+def _attend(span: Span, queries: slice, dtype: torch.dtype, tangents: Tangents | None) -> tuple[Tensor, Tensor]:
+    """A tile of out; and one of the LSE, stacked on its remainder and on the largest scores. It writes the tangents."""
     call = span.call
     q = span.at_queries(call.q, queries)
     out = q.new_zeros((*q.shape[:-1], call.v.shape[-1]), dtype=dtype)
@@ -129,24 +166,37 @@ def _attend(span: Span, queries: slice, dtype: torch.dtype) -> tuple[Tensor, Ten
     if call.qv is not None:
         q = torch.cat([span.at_queries(call.qv, queries).to(dtype), q.to(dtype)], -1)
     q = _operand(span, q, call.q_descale, dtype)
+    sums = None if tangents is None else _TangentSums(span, queries, tangents, q, out)
     for keys in span.key_tiles(queries):
         k, v = _keys_and_values(span, keys, dtype)
         k, v = _operand(span, k, call.k_descale, dtype), _operand(span, v, call.v_descale, dtype)
-        scores, _, _ = _scores(span, q, k, queries, keys)
+        scores, tanh, unmodified = _scores(span, q, k, queries, keys)
         largest = torch.maximum(largest, scores.amax(-1, keepdim=True))
         previous, maximum = maximum, torch.maximum(maximum, largest)
         p, rescale = _exp_relative(scores, maximum), _exp_relative(previous, maximum)
         total = total * rescale + p.sum(-1, keepdim=True)
+        kept = dropout.factors(span, queries, keys, dtype) if call.dropout_p else 1
+        if sums is not None:
+            sums.add(keys, v, p, sums.of_scores(keys, k, tanh, unmodified), kept, rescale)
         if call.dropout_p:
-            p *= dropout.factors(span, queries, keys, dtype)
+            p *= kept
         out = out * rescale + _unfold(span, _fold(span, p) @ v)
     lse = maximum + total.log()
     remainder = (maximum - lse + total.log()).masked_fill(total == 0, 0)
-    return out / total.masked_fill(total == 0, 1), torch.stack([lse, remainder, largest]).squeeze(-1)
+    total = total.masked_fill(total == 0, 1)
+    out = out / total
+    if sums is not None:
+        sums.store(out, total)
+    return out, torch.stack([lse, remainder, largest]).squeeze(-1)
 
 
-def forward(call: Attention, out: Tensor, planes: Tensor, random_bytes: Tensor | None) -> None:
+def forward(
+    call: Attention, out: Tensor, planes: Tensor, random_bytes: Tensor | None, tangents: Tangents | None = None
+) -> None:
     out.zero_()
+    if tangents is not None:
+        tangents.out.zero_()
+        tangents.lse.zero_()
     planes.fill_(-math.inf)[1].zero_()
     if random_bytes is not None:
         random_bytes.zero_()
@@ -154,7 +204,7 @@ def forward(call: Attention, out: Tensor, planes: Tensor, random_bytes: Tensor |
         return
     for span in spans(call):
         for queries in span.query_tiles():
-            out_tile, plane_tiles = _attend(span, queries, planes.dtype)
+            out_tile, plane_tiles = _attend(span, queries, planes.dtype, tangents)
             span.at_queries(out, queries).copy_(out_tile)
             for plane, tile in zip(planes, plane_tiles, strict=True):
                 span.at_scores(plane, queries).copy_(tile)

@@ -9,7 +9,7 @@ from flash_ck import _C
 from flash_ck.backends.kernels import conform
 from flash_ck.backends.kernels.catalogue import Catalogue
 from flash_ck.backends.kernels.devices import Device
-from flash_ck.backends.protocol import Append, Gradients
+from flash_ck.backends.protocol import Append, Gradients, Tangents
 from flash_ck.call import Attention
 from flash_ck.limits import MAX_SPLITS, padded_dim
 
@@ -24,10 +24,8 @@ class Kernels:
         if self._launcher.forward(call, out, lse, random_bytes, False) or not out.numel():
             return
         if _has_no_sequences(call):
-            _clear(out, lse, random_bytes)
-            if lse is not None:
-                (lse[::2] if lse.dim() == call.q.dim() else lse).fill_(-torch.inf)  # all but the remainder
-            return
+            _clear(random_bytes)
+            return _fill_as_dead(out, lse)
         conform.check_dtype(call.q, self.device.target)
         call = conform.attention(call, forward=True)
         written = conform.writable(out, padded_dim(out.size(-1), call.k.itemsize))
@@ -70,6 +68,20 @@ class Kernels:
         else:
             self._launcher.fill_scores(gradients.dbias, dbias)
 
+    def jvp(self, call: Attention, out: Tensor, lse: Tensor, tangents: Tangents) -> None:
+        if _has_no_sequences(call) or not out.numel():
+            _clear(tangents.out, tangents.lse)
+            return _fill_as_dead(out, lse)
+        conform.check_dtype(call.q, self.device.target)
+        call = conform.attention(call, forward=False)
+        head_dim, value_dim = call.q.size(-1), call.v.size(-1)
+        inputs = zip(tangents[:3], (head_dim, head_dim, value_dim), strict=True)
+        dq, dk, dv = (None if x is None else conform.readable(x, columns) for x, columns in inputs)
+        written, dout = conform.writable(out, value_dim), conform.writable(tangents.out, value_dim)
+        self._launcher.jvp(call, written, lse, tangents._replace(q=dq, k=dk, v=dv, out=dout))
+        conform.copy_back(out, written)
+        conform.copy_back(tangents.out, dout)
+
     def append(self, call: Append, rotated_q: Tensor | None) -> None:
         if not self._launcher.append(call, rotated_q):
             self._launcher.append(conform.indices(call), rotated_q)
@@ -90,6 +102,12 @@ def _clear(*tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is not None:
             tensor.zero_()
+
+
+def _fill_as_dead(out: Tensor, lse: Tensor | None) -> None:
+    _clear(out, lse)
+    if lse is not None:
+        (lse[::2] if lse.dim() == out.dim() else lse).fill_(-torch.inf)  # all but the remainder
 
 
 def _has_no_sequences(call: Attention) -> bool:

@@ -16,6 +16,7 @@ class Cdna(Portable):
     name = "cdna"
     tables: ClassVar = {"cdna2": cdna_tiles.CDNA3, "cdna3": cdna_tiles.CDNA3, "cdna4": cdna_tiles.CDNA4}
     fp32_tables: ClassVar = {}
+    jvp_tables: ClassVar = {}
 
     def resident_blocks(self, tiling: Tiling) -> int:
         return _SIMDS * tiling.occupancy // tiling.waves

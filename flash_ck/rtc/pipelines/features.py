@@ -10,7 +10,7 @@ HALVES = ("float16", "bfloat16")
 FP8 = ("float8_e4m3fn", "float8_e4m3fnuz")
 
 _ACCEPTED: dict[str, tuple[object, ...]] = {
-    "op": ("fwd", "splitkv", "bwd"),
+    "op": ("fwd", "splitkv", "bwd", "jvp"),
     "dtype": (*HALVES, *FP8, "float32"),
     "cache_dtype": (*HALVES, *FP8, "float32"),
     "bias_dtype": (None, *HALVES, "float32"),
@@ -43,7 +43,7 @@ class MaskFunction(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Features:
-    op: str  # "fwd"; "splitkv", which writes fp32 partial results; or "bwd"
+    op: str  # "fwd"; "splitkv", which writes fp32 partial results; "bwd"; or "jvp", which carries tangents
     dtype: object  # of q
     head_dim: int
     value_dim: int = 0  # 0 is head_dim
@@ -79,6 +79,12 @@ class Features:
     deterministic: bool = False
     split_heads: bool = False  # a KV head's work is shared out, and dk and dv are fp32 partial results
 
+    # The inputs that have a tangent in a "jvp".
+    q_tangent: bool = False
+    k_tangent: bool = False
+    v_tangent: bool = False
+    bias_tangent: bool = False
+
     # These never change a kernel. They order the solutions, and tell tuning results apart.
     causal: bool = False
     seqlen_q: int = 4096
@@ -100,6 +106,7 @@ class Features:
             if name in _ACCEPTED and value not in _ACCEPTED[name]:
                 raise ValueError(f"{name} must be one of {_ACCEPTED[name]}, got {value!r}")
         self._check_combination()
+        self._check_tangents()
 
     def _check_combination(self) -> None:
         step = 16 if self.cache_dtype in FP8 else 8
@@ -139,6 +146,19 @@ class Features:
         ):
             raise ValueError(f"scaled_rows needs shared_values, dtype, cache_dtype, head_dim and value_dim of {scaled}")
 
+    def _check_tangents(self) -> None:
+        if self.op != "jvp":
+            if self.q_tangent or self.k_tangent or self.v_tangent or self.bias_tangent:
+                raise ValueError(f'a tangent needs the op "jvp", got {self.op!r}')
+            return
+        if self.bias_tangent and not self.bias_dtype:
+            raise ValueError("bias_tangent needs a bias_dtype")
+        if max(self.head_dim, self.value_dim) > NARROW_HEAD_DIM:
+            raise ValueError(f'op "jvp" needs head dims up to {NARROW_HEAD_DIM}')
+        for_inference = (self.page_size, self.shared_values, self.indexed, self.descale, self.packed_heads > 1)
+        if self.reworks_values or any(for_inference):
+            raise ValueError('op "jvp" takes no fp8, pages, indices, shared values, packed heads or unusual layouts')
+
     @property
     def output_dtype(self) -> object:
         return "bfloat16" if self.dtype in FP8 else self.dtype
@@ -172,11 +192,10 @@ class Features:
             itemsize = {"float32": 4, "int32": 4, "int64": 8}.get(str(dtype), 2)
             return itemsize if aligned and self.op != "bwd" and not self.indexed else max(itemsize, 4)
 
-        pairwise = loaded(self.bias_dtype, self.aligned_bias) + self.loads_mask * loaded(
-            self.mask_dtype, self.aligned_mask
-        )
+        pairwise = loaded(self.bias_dtype, self.aligned_bias) * (1 + self.bias_tangent)
+        pairwise += self.loads_mask * loaded(self.mask_dtype, self.aligned_mask)
         runs_mods = bool(self.mods) and not (self._listed and self._mask_function and self._mask_function.alone)
-        return pairwise + self.dropout + runs_mods + (self.softcap and self.op == "bwd")
+        return pairwise + self.dropout + runs_mods + (self.softcap and self.op in ("bwd", "jvp"))
 
     @classmethod
     def score_fields(cls, call: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 from typing import ClassVar
 
-from flash_ck.rtc.pipelines import nvidia_tiles
+from flash_ck.rtc.pipelines import jvp_tiles, nvidia_tiles
 from flash_ck.rtc.pipelines.features import FP8, Features
 from flash_ck.rtc.pipelines.pipeline import Box, Pipeline
 from flash_ck.rtc.pipelines.tiling import Tiling
@@ -18,6 +18,7 @@ _PANEL = 64  # the 16-bit columns of one period
 class Hopper(Pipeline):
     name, params, persistent = "hopper", "HopperParams", True
     tables: ClassVar = {"hopper": nvidia_tiles.HOPPER}
+    jvp_tables: ClassVar = {"hopper": jvp_tiles.HOPPER}
 
     def threads(self, problem: Features, target: Target, tiling: Tiling) -> int:
         consumers = 2 if problem.op == "bwd" else tiling.queries // _GROUP_ROWS * tiling.waves_per_query

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from flash_ck.rtc.pipelines.features import FP8, Features
-from flash_ck.rtc.pipelines.tiling import Tables, Tier, Tiling
+from flash_ck.rtc.pipelines.tiling import JvpTables, Tables, Tier, Tiling
 from flash_ck.rtc.toolchain.kernel import Kernel, instantiate
 from flash_ck.rtc.toolchain.targets import Target
 
@@ -18,8 +18,12 @@ class Pipeline(ABC):
     persistent: ClassVar[bool]  # whether its grid is one round of blocks, which stay for more work
     tables: ClassVar[Mapping[str, Tables]]  # by family of targets
     fp32_tables: ClassVar[Mapping[str, Tables]] = {}
+    jvp_tables: ClassVar[Mapping[str, JvpTables]] = {}
 
     def tiers(self, op: str, dtype: object, target: Target) -> tuple[Tier, ...]:
+        if op == "jvp":
+            jvp = self.jvp_tables.get(target.family)
+            return () if jvp is None else jvp.fp32 if dtype == "float32" else jvp.halves
         tables = (self.fp32_tables if dtype == "float32" else self.tables).get(target.family)
         return () if tables is None else tables.backward if op == "bwd" else tables.forward
 
@@ -77,6 +81,13 @@ class Pipeline(ABC):
                 "kPackedHeads": tiling.packed_heads(problem),
                 "kQueriesInRegisters": tiling.queries_in_registers,
             }
+        if problem.op == "jvp":
+            values |= {
+                "kQueryTangent": problem.q_tangent,
+                "kKeyTangent": problem.k_tangent,
+                "kValueTangent": problem.v_tangent,
+                "kBiasTangent": problem.bias_tangent,
+            }
         direction = self._header(problem, tiling)
         return instantiate(
             self.name.title() + direction.title().replace("_", ""),
@@ -89,7 +100,7 @@ class Pipeline(ABC):
         )
 
     def _header(self, problem: Features, tiling: Tiling) -> str:
-        return "whole_backward" if tiling.whole else "backward" if problem.op == "bwd" else "forward"
+        return "whole_backward" if tiling.whole else {"bwd": "backward", "jvp": "jvp"}.get(problem.op, "forward")
 
     def folds_statistics(self, problem: Features) -> bool:
         """Whether the backward pass's products subtract the LSE and delta."""

@@ -1,14 +1,20 @@
 """The pipeline on MFMA, WMMA and mma.sync, which every target has."""
 
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
-from flash_ck.rtc.pipelines import amd_tiles, fp32_tiles, nvidia_tiles
+from flash_ck.rtc.pipelines import amd_tiles, fp32_tiles, jvp_tiles, nvidia_tiles
 from flash_ck.rtc.pipelines.features import Features
 from flash_ck.rtc.pipelines.pipeline import Pipeline
 from flash_ck.rtc.pipelines.tiling import Tiling
 from flash_ck.rtc.toolchain.targets import Target
 
 _PAGE_RUN = 16  # it divides every tile of keys, and the page sizes that servers use
+
+_Tables = TypeVar("_Tables")
+
+
+def _by_family(cdna: _Tables, rdna: _Tables, nvidia: _Tables) -> dict[str, _Tables]:
+    return dict(cdna2=cdna, cdna3=cdna, cdna4=cdna, rdna3=rdna, rdna4=rdna, ampere=nvidia, hopper=nvidia)
 
 
 class Portable(Pipeline):
@@ -22,11 +28,8 @@ class Portable(Pipeline):
         "ampere": nvidia_tiles.AMPERE,
         "hopper": nvidia_tiles.AMPERE,
     }
-    fp32_tables: ClassVar = {
-        **dict.fromkeys(("cdna2", "cdna3", "cdna4"), fp32_tiles.CDNA),
-        **dict.fromkeys(("rdna3", "rdna4"), fp32_tiles.RDNA),
-        **dict.fromkeys(("ampere", "hopper"), fp32_tiles.NVIDIA),
-    }
+    fp32_tables: ClassVar = _by_family(fp32_tiles.CDNA, fp32_tiles.RDNA, fp32_tiles.NVIDIA)
+    jvp_tables: ClassVar = _by_family(jvp_tiles.CDNA, jvp_tiles.RDNA, jvp_tiles.NVIDIA)
 
     def threads(self, problem: Features, target: Target, tiling: Tiling) -> int:
         return tiling.waves * target.wave_size

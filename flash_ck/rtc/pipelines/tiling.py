@@ -129,6 +129,12 @@ class Tables:
     backward: tuple[Tier, ...]
 
 
+@dataclass(frozen=True)
+class JvpTables:
+    halves: tuple[Tier, ...]
+    fp32: tuple[Tier, ...]
+
+
 PLAIN = Suits(plain=True)
 LIGHT = Suits(light=True)
 DECODE = Suits(rows=16)

@@ -135,7 +135,7 @@ struct CdnaForward {
 
   static DEVICE void attend(const Params& params, const Work& work, Rows& rows, Sums& sums, Shared& shared) {
     Operands<Product, kWaveRows, kDepth> queries;
-    queries.template load<Config::kHeadDim>([&](int r) { return rows.query_row(r); });
+    queries.template load<Config::kHeadDim>([&](int r) { return rows.query_row(params.q, r); });
     const Range own = work.steps_of(rows.queries());
     const bool late = wave_index() >= kWaves / 2;
     Ring ring(params, work, shared);

@@ -3,25 +3,21 @@
 #pragma once
 
 #include "pipelines/forward_rows.h"
-#include "pipelines/key_stream.h"
-#include "tile/paired.h"
+#include "pipelines/portable/forward_tiles.h"
 
 namespace flash_ck {
 
 template <class Config>
 struct PortableForward {
   using Params = AttentionParams;
+  using Tiles = ForwardTiles<Config>;
   using Work = ForwardWork<Config>;
-  using T = typename Config::Element;
   using Stored = typename Config::CacheElement;
-  using Product = Mma<typename Config::Factor, Config::kBlockSize>;
-  using ValueProduct = MmaOver<typename Config::Factor, Config::kBlockSize, Config::kKeys>;
+  using Product = typename Tiles::Product;
+  using ValueProduct = typename Tiles::ValueProduct;
 
-  static constexpr int kThreads = Config::kWaves * kWaveSize, kOccupancy = Config::kOccupancy;
-  // Where the sums would not fit a wave's registers, several make the same scores, and take part of the columns each.
-  static constexpr int kSharers = Config::kWavesPerQuery, kWaveRows = Config::kQueries * kSharers / Config::kWaves;
-  static constexpr int kKeys = Config::kKeys, kStages = Config::kStages;
-  static constexpr int kDepth = KeyStream<Config>::kDepth, kWidth = KeyStream<Config>::kWidth;
+  static constexpr int kThreads = Tiles::kThreads, kOccupancy = Config::kOccupancy;
+  static constexpr int kKeys = Config::kKeys, kStages = Config::kStages, kDepth = Tiles::kDepth, kWidth = Tiles::kWidth;
   // Tiles in flight. Registers hold one, and an asynchronous copy needs a stage to land in.
   static constexpr int kAhead = Config::kOnDemand ? 0 : Config::kAsync ? kStages - 1 : 1;
   static_assert(!Config::kAsync || kAhead >= 1);
@@ -34,11 +30,9 @@ struct PortableForward {
   static_assert(!Config::kOneBuffer || (kAhead == 0 && kStages == 1));
   static_assert(!Config::kWidensLate || (Config::kAsync && Config::kQueriesInRegisters));
 
-  using Scores = Fragment<Config::kBlockSize, kWaveRows, kKeys>;
-  using PlainSums = Fragment<Config::kBlockSize, kWaveRows, kWidth / kSharers>;
-  using Sums = If<Config::kWidensLate, PairedSums<PlainSums>, PlainSums>;
+  using Scores = typename Tiles::Scores;
+  using Sums = If<Config::kWidensLate, PairedSums<typename Tiles::Sums>, typename Tiles::Sums>;
   using Rows = ForwardRows<Config, Scores>;
-  using QueryTile = SharedTile<Product, Config::kQueries, kDepth>;
   using KeyTile = typename KeyStream<Config>::KeyTile;
   using ValueTile = typename KeyStream<Config>::ValueTile;
 
@@ -48,7 +42,7 @@ struct PortableForward {
       If<kTakesTurns, ValueTile> values_in_turn;
     };
     If<!KeyStream<Config>::kOneTile && !kTakesTurns, ValueTile[kStages]> own_values;
-    If<!Config::kQueriesInRegisters && !Config::kOneBuffer, QueryTile> queries;
+    typename Tiles::QueryRoom queries;
 
     DEVICE ValueTile& values(int stage) {
       if constexpr (KeyStream<Config>::kOneTile)
@@ -59,9 +53,6 @@ struct PortableForward {
         return own_values[stage];
     }
   };
-
-  static DEVICE int first_row() { return u32(wave_index()) / kSharers * kWaveRows; }
-  static DEVICE int first_column() { return u32(wave_index()) % kSharers * PlainSums::kColumns; }
 
   // Brings tiles of keys and values into the stages.
   class Stream {
@@ -114,23 +105,6 @@ struct PortableForward {
     static_assert(kAhead <= 1 || !KeyStream<Config>::kStaged, "registers hold one tile");
   };
 
-  static DEVICE auto load_queries(const Params& params, const Work& work, const Rows& rows, Shared& shared) {
-    if constexpr (Config::kQueriesInRegisters) {
-      If<Config::kWidensLate, PairedOperands<Product, kWaveRows, kDepth>, Operands<Product, kWaveRows, kDepth>> queries;
-      queries.template load<Config::kHeadDim>([&](int r) { return rows.query_row(r); });
-      return queries;
-    } else if constexpr (Config::kOneBuffer) {
-      auto row = [&rows](int r) { return rows.query_row(r); };
-      return GlobalRows<Product, Config::kHeadDim, decltype(row)>{row};
-    } else {
-      TileCopy<QueryTile, T, Config::kHeadDim, kThreads, Config::kAsync> copy;
-      copy.fetch(shared.queries,
-                 [&](int row, u32 bytes) { return advanced(Rows::query_row_of(params, work, row), bytes); });
-      copy.commit(shared.queries);
-      return shared.queries.rows(first_row());
-    }
-  }
-
   static DEVICE auto operands_of_keys(const KeyTile& keys) {
     if constexpr (Config::kWidensLate)
       return PairedRows<Product, Stored, kKeys, kDepth>(keys);
@@ -141,11 +115,11 @@ struct PortableForward {
     if constexpr (Config::kWidensLate)
       return PairedColumns<Product, Stored, kWidth, kKeys>(values);
     else
-      return values.template columns<ValueProduct>(first_column());
+      return values.template columns<ValueProduct>(Tiles::first_column());
   }
 
   static DEVICE void attend(const Params& params, const Work& work, Rows& rows, Sums& sums, Shared& shared) {
-    const auto queries = load_queries(params, work, rows, shared);
+    const auto queries = Tiles::load_queries(params.q, work, rows, shared.queries);
     const Range own = work.steps_of(rows.queries());
     const int last = work.walk.steps.end - 1;
     Stream stream(params, work, shared);
@@ -175,7 +149,7 @@ struct PortableForward {
         rows.weigh(scores);
         rows.rescale(sums);
 
-        Operands<ValueProduct, kWaveRows, kKeys> weights;
+        typename Tiles::Weights weights;
         weights.round([&](int r, int c) { return scores(r, c); });
         if constexpr (kTakesTurns) stream.bring_values();
         multiply<ValueProduct, kKeys, /*kLong=*/true>(sums, weights, operands_of_values(shared.values(stage)));
@@ -187,12 +161,12 @@ struct PortableForward {
   static DEVICE void run(const Params& params, Shared& shared) {
     const Work work = Work::find(params, block_index());
     if (!work.exists()) return;
-    Rows rows(params, work, first_row());
+    Rows rows(params, work, Tiles::first_row());
     Sums sums;
     sums.clear();
     if (!work.walk.steps.empty()) attend(params, work, rows, sums, shared);
     rows.normalise(sums, rows.finish());
-    rows.store(sums, first_column());
+    rows.store(sums, Tiles::first_column());
   }
 };
 
