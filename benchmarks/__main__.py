@@ -1,4 +1,4 @@
-"""Times flash_ck beside its peers, on random bf16 data, by graph replay.
+"""Times flash_ck beside its peers, on random data, bf16 unless a case says otherwise, by graph replay.
 
 A row gives each contender's rate, the first one's time and peak memory, and ratios. A suite ends with the geometric
 mean, or the worst, of those ratios. Compare figures only within one run.

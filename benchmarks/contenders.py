@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +28,7 @@ class Contender:
     ours: bool = False
     changes: Mapping[str, Any] = field(default_factory=dict)  # to the case's workload
     context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
-    attends: bool = True  # or it only moves as many bytes
+    attends: bool = True  # or its result is not one to compare: it only moves as many bytes, or is a tangent
     heads_first: bool = False  # its output is (batch, heads, tokens, dim)
     traces: bool = False  # it traces Python on first use, which is not for threads to do at once
     slow_start: bool = False  # it compiles for many seconds a case, so --quick leaves it out
@@ -114,6 +114,28 @@ def _apart(work: Workload, x: Inputs) -> Call:
         return out
 
     return both
+
+
+def _jvp(work: Workload, x: Inputs) -> Call:
+    primals = (x.q, x.k, x.v)
+    tangents = tuple(map(torch.randn_like, primals))
+    return lambda: torch.func.jvp(partial(flash_ck.flash_attn_func, causal=work.causal), primals, tangents)[1]
+
+
+def _vmap(work: Workload, x: Inputs) -> Call:
+    """Each batch entry is a sample."""
+    attend = torch.vmap(partial(flash_ck.flash_attn_func, causal=work.causal))
+    return lambda: attend(x.q.unsqueeze(1), x.k.unsqueeze(1), x.v.unsqueeze(1)).squeeze(1)
+
+
+@contextlib.contextmanager
+def _tf32_allowed() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def _alibi_mod(x: Inputs) -> Callable[..., Tensor]:
@@ -287,6 +309,9 @@ CONTENDERS = {
         ours=True,
         traces=True,
     ),
+    "tf32": Contender(_ck, ours=True, context=_tf32_allowed),
+    "jvp": Contender(_jvp, ours=True, attends=False, traces=True),
+    "vmap": Contender(_vmap, ours=True, traces=True),
     "unmasked": _ck_with(mask=None),
     "apart": Contender(_apart, ours=True),
     "paged": _ck_with(page_size=16),

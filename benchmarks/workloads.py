@@ -44,6 +44,7 @@ class Workload:
     page_size: int | None = None
     ragged: bool = False
     fp8: bool = False  # the cache alone when decoding, else q, k and v
+    fp32: bool = False
     latent: bool = False  # v is k's leading columns; in fp8, the rows are DeepSeek V3.2's
     topk: int = 0  # each query sees so many keys, drawn at random
 
@@ -148,7 +149,9 @@ def random_inputs(work: Workload, device: torch.device) -> Inputs:
     generator = torch.Generator(device).manual_seed(0)
 
     def normal(*shape: int, fp8: bool = False) -> Tensor:
-        values = torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
+        values = torch.randn(
+            shape, generator=generator, device=device, dtype=torch.float32 if work.fp32 else torch.bfloat16
+        )
         return values.to(_fp8_dtype(device)) if fp8 else values
 
     def integers(values: list[int]) -> Tensor:

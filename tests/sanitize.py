@@ -41,15 +41,23 @@ class Calls:
     def indices(self, options):
         return {name: self.index(value) if isinstance(value, list) else value for name, value in options.items()}
 
-    def train(self, function, q, k, v, *lengths, **options):
+    def train(self, function, q, k, v, *lengths, with_tangents=False, **options):
+        if with_tangents:
+            attend = partial(function, return_lse=True, **self.indices(options))
+            tangents = tuple(self.randn(*x.shape, dtype=x.dtype) for x in (q, k, v))
+            (out, _), (dout, dlse) = torch.func.jvp(lambda *qkv: attend(*qkv, *lengths), (q, k, v), tangents)
+            return out, dout, dlse
         leaves = [x.requires_grad_() for x in (q, k, v, options.get("bias")) if x is not None]
         out, lse, *_ = function(q, k, v, *lengths, return_lse=True, **self.indices(options))
-        received = (self.randn(*out.shape), self.randn(*lse.shape, dtype=torch.float32))
+        received = (self.randn(*out.shape, dtype=out.dtype), self.randn(*lse.shape, dtype=torch.float32))
         return out, *torch.autograd.grad((out, lse), leaves, received)
 
-    def dense(self, queries=141, keys=203, kv_heads=KV_HEADS, d=64, dv=None, **options):
-        q, k = self.randn(2, queries, HEADS, d), self.randn(2, keys, kv_heads, d)
-        return self.train(flash_ck.flash_attn_func, q, k, self.randn(2, keys, kv_heads, dv or d), **options)
+    def dense(self, queries=141, keys=203, kv_heads=KV_HEADS, d=64, dv=None, dtype=torch.bfloat16, **options):
+        shapes = ((queries, HEADS, d), (keys, kv_heads, d), (keys, kv_heads, dv or d))
+        return self.train(flash_ck.flash_attn_func, *(self.randn(2, *x, dtype=dtype) for x in shapes), **options)
+
+    def wide_fp32(self):
+        return (flash_ck.flash_attn_func(*(self.randn(1, n, 1, 512, dtype=torch.float32) for n in (75, 37, 37))),)
 
     def varlen(self, cu_seqlens_q=(0, 0, 3, 140, 211), cu_seqlens_k=(0, 5, 5, 135, 301), hint=166, **options):
         q, k, v = self.randn(211, HEADS, 64), self.randn(301, KV_HEADS, 64), self.randn(301, KV_HEADS, 64)
@@ -122,6 +130,10 @@ GOOD = {
     "listed deterministic": partial(Calls.blocks, deterministic=True),
     "largest logits": partial(Calls.dense, num_splits=3, return_max_logits=True),
     "column-major values": Calls.column_major,
+    "fp32": partial(Calls.dense, d=72, dtype=torch.float32, causal=True),
+    "wide fp32": Calls.wide_fp32,
+    "jvp": partial(Calls.dense, d=128, with_tangents=True, window_size=(70, 9)),
+    "varlen jvp": partial(Calls.varlen, with_tangents=True),
     "fp8": Calls.all_fp8,
     "cache": partial(Calls.step, cache_batch_idx=[0, 1], cache_leftpad=[2, 70]),
     "fp8 cache": partial(Calls.step, fp8=True),
@@ -146,6 +158,7 @@ GARBAGE = {
         num_splits=1,
         mask_mod=lambda b, h, i, j: j < 99,
     ),
+    "unordered jvp": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=WILD, with_tangents=True),
     "wild blocks": partial(Calls.blocks, counts=(BIG, -1, 3), indices=((-1, 4, BIG), (2, 9, 9), (-BIG, 2, 2))),
     "wild used lengths": partial(Calls.dense, seqused_q=[-1, BIG], seqused_k=[BIG, 204]),
     "full cache": partial(Calls.step, cache_seqlens=(203, 202)),

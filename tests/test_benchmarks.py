@@ -36,6 +36,7 @@ def run(tmp_path, suite, *arguments):
         ("models", "clip|cross|window$|packed|swin|bert|speculative-4|paged"),
         ("masks", ""),
         ("wide", "vae|16x2|sparse"),
+        ("precision", ""),
     ],
 )
 def test_every_suite_runs_and_agrees_with_its_peers(suite, cases, tmp_path):

@@ -69,8 +69,8 @@ def test_head_dims(backend, d, dv, dtype):
     verify(backend, *backend.qkv(1, 150, 270, 2, 1, d, dv, dtype), causal=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_wide_dtypes_are_for_the_torch_backend(backend, dtype):
+def test_fp64_is_for_the_torch_backend(backend):
+    dtype = torch.float64
     q, k, v = backend.qkv(2, 140, 600, 4, 2, dtype=dtype)
     if backend.has_kernels:
         with pytest.raises(TypeError, match=str(dtype)):

@@ -34,3 +34,10 @@ def test_training_follows_sdpa(run):
 def test_paged_generation_matches_the_uncached_model(run):
     printed = run("generate_paged.py", "--new-tokens=3")
     assert "decode, prefill" in printed and "the paged logits match" in printed
+
+
+def test_meanflow_learns_from_the_tangent(run, backend):
+    steps = 3 if backend.name.startswith("sim:") else 150
+    printed = run("train_meanflow.py", f"--steps={steps}", "--batch=8", "--points=16")
+    before, after = map(float, re.findall(r"a radius of ([\d.]+)", printed))
+    assert abs(after - 2) < abs(before - 2) / 2 or steps == 3

@@ -25,7 +25,8 @@ from tests.support import layouts, reference, strategies
 from tests.support.backends import BackendUnderTest, Poisoning, select
 from tests.support.guards import Guarded, Placement
 from tests.support.strategies import Family
-from tests.support.verify import verify
+from tests.support.tangents import verify_jvp
+from tests.support.verify import TRAINABLE, verify
 
 STARTED = time.monotonic()
 SHARD_CASES = 105  # on a GPU they take about as long as their family's kernels take to compile
@@ -35,9 +36,11 @@ QUICK_FAMILIES = {  # other tests compile most of their kernels
     "pages": Family(use="pages", group=2),
     "blocks": Family(group=2, tiles="long", mask="bool", blocks=True),
 }
-WIDE_FAMILIES = {
+COSTLY_FAMILIES = {
     "training": Family(group=2, dims=(512, 512)),
     "view": Family(use="pages", tiles="decode", group=8, dims=(576, 512), splits=True, latent="view", rotary=(8, True)),
+    "fp32": Family(group=2, dtype="float32", dims=(40, 40)),
+    "tangents": Family(group=2, tangents=("q", "k", "v")),
     "qv": Family(use="cache", tiles="short", group=4, dims=(64, 512), latent="qv", fp8="kv"),
     "indexed": Family(use="cache", tiles="decode", group=4, splits=True, indexed=True, features=("alibi", "chunks")),
 }
@@ -168,7 +171,8 @@ def check(backend, case):
     with mock.patch.object(
         flash_ck.backends, "select", lambda _: Poisoning(guarded, host.calls, contextlib.nullcontext)
     ):
-        verify(host, *tensors, partial(attend, **case.where), **passes, **options)
+        run = partial(verify_jvp, carry=case.family.tangents, train=TRAINABLE) if case.family.tangents else verify
+        run(host, *tensors, partial(attend, **case.where), **passes, **options)
 
 
 def cases(backend, family, most_scores):
@@ -199,9 +203,9 @@ def test_a_few_cases(backend, family):
     check_a_few(backend, QUICK_FAMILIES[family], 10)
 
 
-@pytest.mark.parametrize("family", WIDE_FAMILIES)
-def test_a_few_wide_or_sparse_cases(backend, family):
-    check_a_few(backend, WIDE_FAMILIES[family], 3 if backend.has_kernels else 10)  # most cases need a new kernel
+@pytest.mark.parametrize("family", COSTLY_FAMILIES)
+def test_a_few_costly_cases(backend, family):
+    check_a_few(backend, COSTLY_FAMILIES[family], 3 if backend.has_kernels else 10)  # most cases need a new kernel
 
 
 @pytest.mark.parametrize("name", range(8))

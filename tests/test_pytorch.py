@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
@@ -276,10 +275,8 @@ def test_gradcheck_of_every_feature():
     assert torch.autograd.gradcheck(attend, [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes])
 
 
-def test_other_derivatives_are_refused_and_not_dropped():
+def test_a_second_derivative_is_refused_and_not_dropped():
     qkv = torch.randn(1, 4, 3, 2, 8, requires_grad=True)
     (gradient,) = torch.autograd.grad(flash_ck.flash_attn_qkvpacked_func(qkv).sum(), qkv, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
         gradient.sum().backward()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        flash_ck.flash_attn_qkvpacked_func(forward_ad.make_dual(qkv.detach(), torch.ones_like(qkv)))

@@ -273,19 +273,18 @@ def scaled_by(x):
 
 
 FORWARD_MODE = {
-    "jvp": tangent(total),
-    "over vmap": tangent(lambda x: vmap(total)(x[None])),
+    "over grad": tangent(grad(total)),
     "hessian": hessian(total),
     "captured": dual(scaled_by),
     "cache": tangent(lambda x: flash_ck.flash_attn_with_kvcache(x, x, x)),
     "combine": dual(lambda x: flash_ck.flash_attn_combine(x[None], x[None, ..., 0].mT)),
     "cotangent": dual(lambda x: vjp(flash_ck.flash_attn_func, *randn(3, *x.shape))[1](x)),
-    "compiled": torch.compile(tangent(total), backend="aot_eager"),
+    "compiled": torch.compile(tangent(grad(total)), backend="aot_eager"),
 }
 
 
 @pytest.mark.parametrize("function", FORWARD_MODE.values(), ids=FORWARD_MODE)
-def test_forward_mode_is_refused(function):
+def test_other_tangents_are_refused(function):
     with pytest.raises(RuntimeError, match="flash_ck has no forward-mode"):
         function(randn(1, 4, 2, 8))
 

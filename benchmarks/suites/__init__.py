@@ -3,6 +3,7 @@
 from benchmarks.suites.models import MODELS
 from benchmarks.suites.papers import BIAS, DENSE, FEATURES, INFERENCE
 from benchmarks.suites.parts import DIRECTIONS, Case, Comparison
+from benchmarks.suites.precision import PRECISION
 from benchmarks.suites.sparse import MASKS
 from benchmarks.suites.wide import WIDE
 
@@ -16,4 +17,5 @@ SUITES = {
     "models": MODELS,
     "masks": MASKS,
     "wide": WIDE,
+    "precision": PRECISION,
 }

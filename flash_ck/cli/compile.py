@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, nargs="+", help=meaning, **more)
 
     add("--target", "such as gfx942 or sm_90a; by default this machine's GPUs")
-    add("--op", "default: fwd bwd", choices=("fwd", "bwd", "append"), default=["fwd", "bwd"])
+    add("--op", "default: fwd bwd", choices=("fwd", "bwd", "jvp", "append"), default=["fwd", "bwd"])
     add("--dtype", "default: bfloat16", default=["bfloat16"])
     add("--head-dim", "default: 64 128", type=int, default=[64, 128])
     add("--group", "query heads for each KV head; default: 1", type=int, default=[1])
@@ -62,7 +62,11 @@ def _kernels(op: str, given: dict[str, Any], target: str, options: argparse.Name
         return  # these have no backward pass
     if op != "bwd":
         given = {name: value for name, value in given.items() if name not in ("deterministic", "bias_gradient")}
-    problem = Problem(op="bwd" if op == "bwd" else "fwd", **given)
+    if op != "jvp":
+        given = {name: value for name, value in given.items() if not name.endswith("_tangent")}
+    elif not any(name.endswith("_tangent") for name in given):
+        given = given | dict.fromkeys(("q_tangent", "k_tangent", "v_tangent"), True)
+    problem = Problem(op="fwd" if op == "append" else op, **given)
     if op == "append":
         widths = [(problem.head_dim, problem.value_dim)]
         if problem.shared_values:  # as whole keys, and in two parts under `qv`

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from flash_ck.backends import kernels
 from flash_ck.backends.blockwise import Blockwise
-from flash_ck.backends.protocol import Append, Backend, Gradients
+from flash_ck.backends.protocol import Append, Backend, Gradients, Tangents
 from flash_ck.call import Attention
 from flash_ck.checks import lse_dtype, lse_shape, output_dtype
 from flash_ck.cli import device, info
@@ -33,6 +33,7 @@ class Case(NamedTuple):
     call: Attention | Append
     backward: bool = False
     deterministic: bool = False
+    jvp: bool = False
     eps: float = 0.0  # the bound, if it is not q's epsilon
 
 
@@ -107,6 +108,8 @@ def _cases(fp8: torch.dtype | None, long_keys: int) -> list[Case]:
         Case("d64 fp32 softcap, ALiBi", attention(290, 64, torch.float32, **scores), backward=True, eps=_FP32_BOUND),
         Case("d128 fp32 causal", attention(290, 128, torch.float32, window_right=0), backward=True, eps=_FP32_BOUND),
         Case("d512 fp32", attention(130, 512, torch.float32), eps=_FP32_BOUND),
+        Case("d128 causal JVP", attention(290, 128, window_right=0), jvp=True),
+        Case("d64 fp16 JVP, softcap, ALiBi", attention(290, 64, torch.float16, **scores), jvp=True),
         Case("decode, split", attention(1, 128, num_splits=3, **cached)),
         Case("decode, paged", paged(2, num_splits=2)),
         Case("prefill, paged", paged(70)),
@@ -149,8 +152,14 @@ def _results(backend: Backend, case: Case, move: Callable[[Tensor], Tensor]) -> 
         call = call._replace(v=call.k[..., : call.v.size(-1)])
     out = q.new_empty(*q.shape[:-1], call.v.size(-1), dtype=output_dtype(q))
     lse = q.new_empty(2, *lse_shape(q), dtype=lse_dtype(q))
-    backend.forward(call, out, lse, None)
-    found = {"out": out, "lse": lse[0].nan_to_num(torch.nan, neginf=0.0)}
+    found = {"out": out}
+    if case.jvp:
+        found |= {"dout": torch.empty_like(out), "dlse": torch.empty_like(lse[0])}
+        dq, dk, dv = (x.flip(1) for x in (q, call.k, call.v))
+        backend.jvp(call, out, lse, Tangents(dq, dk, dv, None, found["dout"], found["dlse"]))
+    else:
+        backend.forward(call, out, lse, None)
+    found["lse"] = lse[0].nan_to_num(torch.nan, neginf=0.0)
     if case.backward:
         dout = move(torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(case.call.k.dtype))
         dq, dk, dv = map(torch.empty_like, (q, call.k, call.v))

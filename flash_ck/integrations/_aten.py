@@ -139,7 +139,12 @@ def _sdpa_backward(*arguments: Any, scale: float | None = None) -> tuple[Tensor,
 
 
 def _efficient_call(
-    inputs: tuple[Tensor, ...], bias: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None, trains: bool
+    inputs: tuple[Tensor, ...],
+    bias: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    trains: bool,
 ) -> Attention:
     q, k, v = (x.transpose(1, 2) for x in inputs)
     if (max(q.shape[-1], v.shape[-1]) <= _FLASH_HEAD_DIM and q.dtype != torch.float32) or dropout_p:

@@ -278,5 +278,9 @@ def _run_jvp(call: Attention, *tangents: Tensor | None) -> tuple[Tensor, Tensor,
 
 
 jvp = Op(
-    "jvp", {f"d{name}": "Tensor?" for name in DIFFERENTIABLE}, "(Tensor, Tensor, Tensor, Tensor)", _run_jvp, _allocate_jvp
+    "jvp",
+    {f"d{name}": "Tensor?" for name in DIFFERENTIABLE},
+    "(Tensor, Tensor, Tensor, Tensor)",
+    _run_jvp,
+    _allocate_jvp,
 )

@@ -114,8 +114,10 @@ def test_the_aten_ops_train(backend, dropout_p):
     assert len(backend.calls) == 2
 
 
-@pytest.mark.parametrize("biased", [False, True])
-def test_the_efficient_ops_train_wide_heads(backend, biased):
+@pytest.mark.parametrize(
+    ("biased", "d", "dtype"), [(False, 512, torch.bfloat16), (True, 512, torch.bfloat16), (False, 36, torch.float32)]
+)
+def test_the_efficient_ops_train_wide_heads_and_fp32(backend, biased, d, dtype):
     def attend(q, k, v, causal, diagonal, bias=None):
         inputs = (*(x.transpose(1, 2) for x in (q, k, v)), bias if bias is None else bias.expand(1, 2, -1, -1))
         out, lse, *_ = efficient(*inputs, True, 0.0, causal)
@@ -126,7 +128,7 @@ def test_the_efficient_ops_train_wide_heads(backend, biased):
     efficient, bias = torch.ops.aten._scaled_dot_product_efficient_attention, backend.randn(70, 150) if biased else None
     override = _aten.Override("CUDA" if backend.is_gpu else "CPU")
     try:
-        verify(backend, *backend.qkv(1, 70, 150, d=512), attend, causal=True, diagonal="top_left", bias=bias)
+        verify(backend, *backend.qkv(1, 70, 150, d=d, dtype=dtype), attend, causal=True, diagonal="top_left", bias=bias)
         narrow = backend.randn(1, 2, 16, 256)
         with contextlib.nullcontext() if backend.is_gpu else pytest.raises(ValueError, match="above 256"):
             efficient(narrow, narrow, narrow, None, False)  # PyTorch has no kernel for the CPU to fall back on

@@ -29,6 +29,7 @@ HEAVIEST = {
     "aligned_bias": False,
     "aligned_mask": False,
 }
+TANGENTS = dict.fromkeys(("q_tangent", "k_tangent", "v_tangent"), True)
 FP8_CACHE = {"cache_dtype": "float8_e4m3fn", "descale": True, "page_size": 16, "packed_heads": 4}
 
 FEATURES = {
@@ -51,6 +52,10 @@ FEATURES = {
     "decode-fp8-cache": {"op": "splitkv", "seqlen_q": 1, **FP8_CACHE},
     "decode-pieces": {"op": "splitkv", "seqlen_q": 1, "page_size": 16, "key_load_bytes": 8, "value_load_bytes": 2},
     "fwd-fp8": {"op": "fwd", "dtype": "fp8", "descale": True},
+    "fwd-fp32": {"op": "fwd", "dtype": "float32"},
+    "bwd-fp32": {"op": "bwd", "dtype": "float32", "tf32": True},
+    "jvp": {"op": "jvp", **TANGENTS},
+    "jvp-bias": {"op": "jvp", **TANGENTS, "softcap": True, "bias_dtype": "bfloat16", "bias_tangent": True},
 }
 DIMS = ((128, 128), (64, 64), (256, 256), (96, 96), (128, 128), (48, 16), (192, 128))
 
@@ -145,6 +150,7 @@ def test_amd_helper_kernels_need_no_scratch(target):
         *spread(cases(["sm_90a"]), default=3, ci=16),
         *spread(cases(["sm_80"]), default=2, ci=6),
         ("sm_90a", "bwd", (192, 128)),
+        ("sm_90a", "jvp", (128, 128)),
         ("sm_90a", "bwd-ordered", (72, 72)),
         *(("sm_86", feature, (256, 256)) for feature in (["bwd", "fwd"] if IN_CI else ["bwd"])),
     ],

@@ -6,12 +6,14 @@ By default a sample runs in the simulator. With --backend, all rows of those bac
 import itertools
 
 import pytest
+import torch
 
 from flash_ck.backends import kernels
 from flash_ck.rtc import pipelines
 from flash_ck.rtc.toolchain.targets import find_target
 from tests.kernels.sample import AMD_TARGETS, spread
 from tests.support import layouts
+from tests.support.tangents import verify_jvp
 from tests.support.verify import verify
 
 # Every row takes one of these, and head dims that are its tier's own or less by so much.
@@ -34,11 +36,10 @@ VARIANTS = {
 
 def rows(target):
     found = [
-        (op, tier, tiling, f"{pipeline.name} {tiling.name}")
+        (op, dtype, tier, tiling, f"{pipeline.name} {tiling.name}")
         for pipeline in pipelines.of(find_target(target))
-        for tables in [pipeline.tables[find_target(target).family]]
-        for op, tiers in (("fwd", tables.forward), ("bwd", tables.backward))
-        for tier in tiers
+        for dtype, op in itertools.product(("bfloat16", "float32"), ("fwd", "bwd", "jvp"))
+        for tier in pipeline.tiers(op, dtype, find_target(target))
         for tiling in tier.tilings
     ]
     return [(target, *row, variant) for row, variant in zip(found, itertools.cycle(VARIANTS))]
@@ -52,17 +53,17 @@ def pytest_generate_tests(metafunc):
     else:
         cases = [(f"sim:{row[0]}", *row) for row in spread(every, default=9, ci=37)]
     ids = [
-        f"{name}-{op}-d{tier.head_dim}-{row.replace(' ', ',')}-{variant}"
-        for name, _, op, tier, _, row, variant in cases
+        f"{name}-{op}-{dtype}-d{tier.head_dim}-{row.replace(' ', ',')}-{variant}"
+        for name, _, op, dtype, tier, _, row, variant in cases
     ]
-    metafunc.parametrize(("name", "target", "op", "tier", "tiling", "row", "variant"), cases, ids=ids)
+    metafunc.parametrize(("name", "target", "op", "dtype", "tier", "tiling", "row", "variant"), cases, ids=ids)
 
 
 def target_of(name):
     return (kernels.for_gpu(0) if name == "gpu" else kernels.for_host(name)).arch
 
 
-def test_row(use_backend, name, target, op, tier, tiling, row, variant):
+def test_row(use_backend, name, target, op, dtype, tier, tiling, row, variant):
     if tiling.shared_kib > find_target(target).shared_kib or (tiling.fp8 and not find_target(target).fp8):
         pytest.skip(f"the row is for others of {target}'s family")
     backend = use_backend(name)
@@ -73,10 +74,10 @@ def test_row(use_backend, name, target, op, tier, tiling, row, variant):
     # The tile's own loop goes round its stages, and both of its edges are ragged.
     steps = max(tiling.stages + 1, 3)
     sq, sk = (
-        (tiling.queries + 5, steps * tiling.keys + 7) if op == "fwd" else (steps * tiling.queries + 5, tiling.keys + 7)
+        (tiling.queries + 5, steps * tiling.keys + 7) if op != "bwd" else (steps * tiling.queries + 5, tiling.keys + 7)
     )
     sk -= 10 * tiling.whole
-    tensors = backend.qkv(1, sq, sk, 2, 1, tier.head_dim - less[0], tier.value_dim - less[1])
+    tensors = backend.qkv(1, sq, sk, 2, 1, tier.head_dim - less[0], tier.value_dim - less[1], getattr(torch, dtype))
     narrow = "qkv" if tiling.fp8 else "kv" if tiling.widens_late else ""
     tensors = [x.to(backend.fp8) if name in narrow else x for name, x in zip("qkv", tensors, strict=True)]
 
@@ -92,5 +93,5 @@ def test_row(use_backend, name, target, op, tier, tiling, row, variant):
 
     with kernels.force(chooser), backend.record() as launched:
         train = {} if op == "bwd" else {"train": ()}
-        verify(backend, *tensors, num_splits=1, **train, **options)
+        (verify_jvp if op == "jvp" else verify)(backend, *tensors, num_splits=1, **train, **options)
     assert (op, row) in {(solution.problem.op, solution.name) for solution in launched}

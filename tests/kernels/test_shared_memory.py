@@ -14,6 +14,7 @@ from tests.toolchains import require_host_compiler
 
 # The widest head dims of each tier, and those below them whose rows are padded differently.
 DIMS = ((64, 64), (128, 128), (192, 128), (192, 192), (224, 224), (256, 256), (512, 512), (576, 512))
+TANGENTS = dict.fromkeys(("q_tangent", "k_tangent", "v_tangent"), True)
 LAYOUTS = (
     {"op": "fwd"},
     {"op": "fwd", "column_major_values": True},
@@ -23,6 +24,10 @@ LAYOUTS = (
     {"op": "fwd", "shared_values": True, "dtype": "fp8"},
     {"op": "bwd", "deterministic": True},
     {"op": "bwd", "_short": True},
+    {"op": "jvp", **TANGENTS},
+    {"op": "fwd", "dtype": "float32"},
+    {"op": "bwd", "dtype": "float32"},
+    {"op": "jvp", "dtype": "float32", **TANGENTS},
 )
 
 
@@ -46,9 +51,11 @@ def test_every_solution_fits(name):
     require_host_compiler()
     target, solutions = find_target(name), []
     for (head_dim, value_dim), layout in itertools.product(DIMS, LAYOUTS):
-        if head_dim > (512 if layout["op"] == "bwd" else 256 if "column_major_values" in layout else 576):
+        op, dtype = layout["op"], layout.get("dtype", "bfloat16")
+        narrow = "column_major_values" in layout or op == "jvp" or (op, dtype) == ("bwd", "float32")
+        if head_dim > (256 if narrow else 512 if op == "bwd" else 576):
             continue
-        if dtype := target.fp8 if "dtype" in layout else "bfloat16":
+        if dtype := target.fp8 if dtype == "fp8" else dtype:
             solutions += Problem(**layout | {"dtype": dtype}, head_dim=head_dim, value_dim=value_dim).solutions(name)
     sizes = zip(solutions, shared_bytes(solutions, target), strict=True)
     assert not [(size, each.name, each.problem) for each, size in sizes if not 0 < size <= target.shared_kib * 1024]

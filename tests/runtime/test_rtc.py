@@ -27,7 +27,9 @@ def test_a_dtype_may_be_its_name():
     ("changes", "named"),
     [
         ({"op": "sideways"}, "op"),
-        ({"dtype": torch.float32}, "dtype"),
+        ({"dtype": torch.float64}, "dtype"),
+        ({"q_tangent": True}, "jvp"),
+        ({"op": "jvp", "page_size": 16}, "pages"),
         ({"head_dim": 584}, "head_dim"),
         ({"value_dim": 20}, "value_dim"),
         ({"cache_dtype": torch.float16}, "cache_dtype"),

@@ -123,6 +123,14 @@ class Guarded:
             ("dq", "dk", "dv", "dbias", "delta", "dcaptured"),
         )
 
+    def jvp(self, call, out, lse, tangents):
+        named = {f"d{name}": x for name, x in tangents._asdict().items()}
+
+        def launch(copies):
+            self.inner.jvp(_like(call, copies), copies["out"], copies["lse"], tangents._make(map(copies.get, named)))
+
+        self.run(launch, call._asdict() | {"out": out, "lse": lse} | named, ("out", "lse", "dout", "dlse"))
+
     def append(self, call, rotated_q):
         self.run(
             lambda copies: self.inner.append(_like(call, copies), copies["rotated_q"]),

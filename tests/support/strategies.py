@@ -33,6 +33,7 @@ class Family(NamedTuple):
     rotary: tuple[int, bool] | None = None  # the pairs of channels that an append rotates, and whether they interleave
     latent: str = ""  # "view": v is k's leading columns; or "qv", and then `dims` are q's and v's
     indexed: bool = False
+    tangents: tuple[str, ...] = ()  # the inputs that have one
 
 
 class Case(NamedTuple):
@@ -70,7 +71,7 @@ def family(name, fp8_products):
     dims = rng.choice(LATENT_DIMS if latent else HEAD_DIMS)
     if latent == "qv":
         dims = (max(dims[0] - dims[1], 16), dims[1])
-    return Family(
+    drawn = Family(
         use=use,
         tiles=rng.choice(["short", "tall", "tall", "long"] if use == "train" else ["decode", "short", "tall"]),
         dtype="bfloat16" if fp8 == "qkv" else rng.choice(["bfloat16", "float16"]),
@@ -88,6 +89,13 @@ def family(name, fp8_products):
         latent=latent,
         indexed=use != "train" and chance(0.2),
     )
+    narrow = max(dims) <= 256
+    if fp8 != "qkv" and (narrow or use != "train") and chance(0.2):
+        drawn = drawn._replace(dtype="float32")
+    if use == "train" and narrow and chance(0.2):
+        carried = [name for name in ("k", "v", "bias", "learnable_sink") if chance(0.7)]
+        drawn = drawn._replace(tangents=(*carried, *["q"] * ("k" not in carried or chance(0.7))))
+    return drawn
 
 
 def query_range(family):

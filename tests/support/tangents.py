@@ -32,7 +32,9 @@ def verify_jvp(backend, q, k, v, attend=layouts.dense, *, carry=TRAINABLE, train
     def with_tangents(function, arguments, cast=lambda x: x):
         with forward_ad.dual_level():
             duals = {name: forward_ad.make_dual(cast(arguments[name]), cast(x)) for name, x in given.items()}
-            return zip(*map(forward_ad.unpack_dual, function(**arguments | duals)[:2]), strict=True)
+            results, tangents = zip(*map(forward_ad.unpack_dual, function(**arguments | duals)[:2]), strict=True)
+        # The reference's LSE has none if only v does.
+        return results, [torch.zeros_like(x) if dx is None else dx for x, dx in zip(results, tangents, strict=True)]
 
     def carrying(**arguments):
         results, found[:] = with_tangents(attend, arguments)
@@ -60,5 +62,7 @@ def verify_jvp(backend, q, k, v, attend=layouts.dense, *, carry=TRAINABLE, train
         checks = zip(("out", "lse"), found, truth, plain, _terms(exact, ds, dv, truth[1]), strict=True)
         for name, ours, exact_tangent, yardstick, terms in checks:
             least = tolerance.floor(exact_tangent, terms, q.dtype)
-            tolerance.assert_within(f"{name}'s tangent", ours, exact_tangent, yardstick, tolerance.GRADIENT_FACTOR, least)
+            tolerance.assert_within(
+                f"{name}'s tangent", ours, exact_tangent, yardstick, tolerance.GRADIENT_FACTOR, least
+            )
         assert not found[0][~(exact.scores > -math.inf).any(-1).transpose(1, 2)].any()

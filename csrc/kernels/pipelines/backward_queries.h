@@ -50,7 +50,7 @@ class QueryStatistics {
   }
 
  private:
-  static constexpr int kWidth = 16 / sizeof(T), kCells = ceil_div(Config::kValueDim, kWidth * kLanes);
+  static constexpr int kWidth = 16 / sizeof(T), kCells = ceil_div(Config::kValueDim, kWidth* kLanes);
 
   Words<4> out_[kCells] = {}, dout_[kCells] = {};
   Lse lse_;

@@ -124,7 +124,9 @@ class Features:
             raise ValueError(f"packed_heads must be 1 with dropout, and never less, got {self.packed_heads}")
         if self.page_size < 0:
             raise ValueError(f"page_size must not be negative, got {self.page_size}")
-        if self.column_major_values and (self.page_size or self.cache_dtype not in HALVES or self.value_load_bytes < 16):
+        if self.column_major_values and (
+            self.page_size or self.cache_dtype not in HALVES or self.value_load_bytes < 16
+        ):
             raise ValueError("column_major_values needs 16-bit values that are not paged, and no value_load_bytes")
         if self.column_major_values and (self.indexed or max(self.head_dim, self.value_dim) > NARROW_HEAD_DIM):
             raise ValueError(f"column_major_values needs head dims up to {NARROW_HEAD_DIM}, and is not indexed")

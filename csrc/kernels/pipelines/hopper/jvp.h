@@ -89,7 +89,8 @@ class HopperJvp {
     start_product<Sum::kSet, T, Config::kHeadDim>(scores, queries(0), keys[0].rows());
     if constexpr (Config::kQueryTangent)
       start_product<Sum::kSet, T, Config::kHeadDim>(tangents, queries(1), keys[0].rows());
-    if constexpr (Config::kKeyTangent) start_product<kSecond, T, Config::kHeadDim>(tangents, queries(0), keys[1].rows());
+    if constexpr (Config::kKeyTangent)
+      start_product<kSecond, T, Config::kHeadDim>(tangents, queries(0), keys[1].rows());
   }
 
   DEVICE void start_sums(Sums& out, Sums& dout, Weights& weights, Weights& weighted) {

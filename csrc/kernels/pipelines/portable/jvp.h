@@ -1,5 +1,5 @@
-// The forward pass with its tangent, on MFMA, WMMA and mma.sync. A tile's values and their tangents are loaded while its
-// keys are used, and the next keys while the values are.
+// The forward pass with its tangent, on MFMA, WMMA and mma.sync. A tile's values and their tangents are loaded while
+// its keys are used, and the next keys while the values are.
 #pragma once
 
 #include "pipelines/jvp_rows.h"

@@ -79,7 +79,9 @@ void accumulate(const float* a, const float* b, Lane registers_of) {
   for (int l = 0; l < 32; ++l) {
     for (int i = 0; i < kWidth / 2; ++i) d[result_index(l, i, kWidth)] = registers_of(l)[i];
   }
-  (sizeof(T) == 1 ? multiply_short : sizeof(T) == 4 ? multiply_truncating : multiply)(16, kWidth, 32 / sizeof(T), a, b, d);
+  (sizeof(T) == 1   ? multiply_short
+   : sizeof(T) == 4 ? multiply_truncating
+                    : multiply)(16, kWidth, 32 / sizeof(T), a, b, d);
   for (int l = 0; l < 32; ++l) {
     for (int i = 0; i < kWidth / 2; ++i) registers_of(l)[i] = d[result_index(l, i, kWidth)];
   }
