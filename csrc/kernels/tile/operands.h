@@ -111,6 +111,7 @@ struct Iterations {
 // sums += rows x columns. Either may be Operands, or a view of a shared tile, which is read kReadsAhead products early.
 // Sums that run over a whole sequence are kLong: an instruction that would drop their low bits is kept from them.
 template <class Mma, int kDepth, bool kLong = false, class Sums, class Rows, class Columns>
+  requires(Mma::kLinks == 1)
 DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
   constexpr int kSteps = kDepth / Mma::kDepth;
   using Order = Iterations<Mma, kSteps, Sums::kColumnBlocks>;
@@ -146,6 +147,44 @@ DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
         }
       }
     }
+  }
+}
+
+// The same where each block's product is a chain of instructions. Two chains run side by side, each filling the
+// other's waits, with the next two's reads in flight.
+template <class Mma, int kDepth, bool kLong = false, class Sums, class Rows, class Columns>
+  requires(Mma::kLinks > 1)
+DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
+  constexpr int kDown = Sums::kRowBlocks, kAcross = Sums::kColumnBlocks, kSteps = kDepth / Mma::kDepth;
+  constexpr int kChains = kDown * kAcross * kSteps, kAbreast = 2;
+  static_assert(kChains % kAbreast == 0);
+  typename Mma::Operand row[kSteps][kDown], column[kSteps][kAcross];
+  auto for_each_chain = [](int first, auto each) {
+    UNROLL
+    for (int n = first; n < first + kAbreast; ++n) {
+      if (n < kChains) each(n - first, n % kDown, n / kDown % kAcross, n / kDown / kAcross);
+    }
+  };
+  auto read = [&](int, int i, int j, int step) {
+    if (j == 0) row[step][i] = rows.template get<Side::kRows>(i, step);
+    if (i == 0) column[step][j] = columns.template get<Side::kColumns>(j, step);
+  };
+  for_each_chain(0, read);
+  UNROLL
+  for (int first = 0; first < kChains; first += kAbreast) {
+    typename Mma::Block parts[kAbreast] = {};
+    UNROLL
+    for (int link = 0; link < Mma::kLinks; ++link) {
+      if (link == Mma::kLinks - 1) for_each_chain(first + kAbreast, read);
+      for_each_chain(first, [&](int n, int i, int j, int step) {
+        Mma::add_link(parts[n], row[step][i], column[step][j], link);
+      });
+    }
+    for_each_chain(first, [&](int n, int i, int j, int) {
+      UNROLL
+      for (int e = 0; e < Mma::kRows * Mma::kColumns; ++e) sums.blocks[i][j][e] += parts[n][e];
+    });
+    Mma::keep_order();
   }
 }
 

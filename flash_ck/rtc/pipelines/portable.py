@@ -14,7 +14,8 @@ _Tables = TypeVar("_Tables")
 
 
 def _by_family(cdna: _Tables, rdna: _Tables, nvidia: _Tables) -> dict[str, _Tables]:
-    return dict(cdna2=cdna, cdna3=cdna, cdna4=cdna, rdna3=rdna, rdna4=rdna, ampere=nvidia, hopper=nvidia)
+    amd = {"cdna2": cdna, "cdna3": cdna, "cdna4": cdna, "rdna3": rdna, "rdna4": rdna}
+    return amd | {"ampere": nvidia, "hopper": nvidia}
 
 
 class Portable(Pipeline):

@@ -50,6 +50,7 @@ struct Mma : Layout<kBlockSize> {
   // Whether a shared matrix may be skewed, which relies on the lanes that CDNA2 and CDNA3 serve together.
   static constexpr bool kSkews = !kRdna && !kCdna4 && sizeof(T) == 2;
   static constexpr bool kShortSums = false;
+  static constexpr int kLinks = 1;
 
   static constexpr int kInstructions = kRdna || (kCdna4 && sizeof(T) == 2) ? 1 : 2;
 
@@ -176,7 +177,7 @@ template <bool kMirrored>
 struct Mma<float, 16, kMirrored> : Layout<16> {
   using Element = float;
   using Operand = Words<kColumns>;
-  static constexpr int kDepth = 16, kStepsTogether = 1;
+  static constexpr int kDepth = 16, kStepsTogether = 1, kLinks = 1;
   static constexpr bool kReadsTransposed = true, kSkews = false, kShortSums = false;
 
   // Through a block of its own, so that a long sum is rounded once for all of these instructions.
@@ -194,6 +195,7 @@ struct Mma<float, 16, kMirrored> : Layout<16> {
     }
     UNROLL
     for (int i = 0; i < kColumns; ++i) sums[i] += part[i];
+    pin(sums);  // or the additions would sink to the sums' next use, and every part be kept until then
   }
 
   template <class Word>

@@ -24,6 +24,8 @@ DEVICE u32 shuffle_xor(u32 x) {
 }
 // Keeps the scheduler from moving instructions across this point. ptxas needs no such help.
 DEVICE void schedule_fence() {}
+// It changes nothing that a program can see, but ptxas moves no instruction across it.
+DEVICE void signal_profiler() { asm volatile("pmevent 0;"); }
 DEVICE int opaque(int x) { return x; }
 
 DEVICE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
@@ -115,6 +117,13 @@ DEVICE void async_commit() { asm volatile("cp.async.commit_group;" ::: "memory")
 template <int kPending>
 DEVICE void async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Through a pointer that was made from an address, the compiler would align each one anew, and not fold its offset.
+DEVICE u32 load_word(const void* source) {
+  u32 word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(shared_address(source)) : "memory");
+  return word;
 }
 
 // Four 8 x 8 matrices of 16-bit elements. Lane l addresses row l % 8 of matrix l / 8.

@@ -45,13 +45,22 @@ struct Mma : Layout<kBlockSize> {
   static constexpr int kStepsTogether = 1;
 
   static DEVICE void multiply(Block& sums, const Operand& rows, const Operand& columns) {
-    if constexpr (kSame<Factor, float>)
-      multiply_by_terms(sums, rows, columns);
-    else if constexpr (kSame<Factor, tf32>)
+    if constexpr (kSame<Factor, tf32>)
       issue<tf32>(sums, high_terms(rows), high_terms(columns));
     else
       issue<T>(sums, rows, columns);
   }
+
+  // An fp32 product is three links of a chain, the small terms first. The tensor cores truncate their sums, so the
+  // chain starts from zero, and no long sum passes through them.
+  static constexpr int kLinks = kSame<Factor, float> ? 3 : 1;
+  static DEVICE void add_link(Block& part, const Operand& rows, const Operand& columns, int link) {
+    issue<tf32>(part, link == kMirrored ? low_terms(rows) : high_terms(rows),
+                link == !kMirrored ? low_terms(columns) : high_terms(columns));
+  }
+
+  // Left to order all the chains of a product, ptxas runs out of registers, and then takes them one by one.
+  static DEVICE void keep_order() { signal_profiler(); }
 
   // A row operand from an accumulator: `word(row, i)` packs the lane's i-th word of columns.
   template <class Word>
@@ -94,7 +103,7 @@ struct Mma : Layout<kBlockSize> {
   static DEVICE Operand read_transposed(At at) {
     if constexpr (sizeof(T) == 4) {
       auto word = [&](int deeper, int further) {
-        return bit_cast<u32, T>(*at(Mma::lane_column() + deeper, Mma::lane_row() + further * 8));
+        return load_word(at(Mma::lane_column() + deeper, Mma::lane_row() + further * 8));
       };
       if constexpr (kSide == Side::kRows) return {word(0, 0), word(0, 1), word(1, 0), word(1, 1)};
       return {word(0, 0), word(1, 0), word(0, 1), word(1, 1)};
@@ -122,17 +131,6 @@ struct Mma : Layout<kBlockSize> {
     UNROLL
     for (int i = 0; i < 4; ++i) x[i] = bit_cast<u32>(bit_cast<float, u32>(x[i]) - bit_cast<float, u32>(high[i]));
     return x;
-  }
-
-  // The tensor cores truncate their sums. So the small products go first, and no long sum passes through them.
-  static DEVICE void multiply_by_terms(Block& sums, const Operand& rows, const Operand& columns) {
-    Block part{};
-    if constexpr (kMirrored) issue<tf32>(part, high_terms(rows), low_terms(columns));
-    issue<tf32>(part, low_terms(rows), high_terms(columns));
-    if constexpr (!kMirrored) issue<tf32>(part, high_terms(rows), low_terms(columns));
-    issue<tf32>(part, high_terms(rows), high_terms(columns));
-    UNROLL
-    for (int i = 0; i < 8; ++i) sums[i] += part[i];
   }
 
   template <Side kSide>

@@ -6,6 +6,7 @@
 
 namespace flash_ck {
 
+inline void signal_profiler() {}
 inline float fast_tanh(float x) { return __builtin_tanhf(x); }
 
 // A tie goes to even from sm_90 on, and before that away from zero.
@@ -29,6 +30,11 @@ inline void async_commit() { sim::commit(sim::Queue::kCopies); }
 template <int kPending>
 void async_wait() {
   sim::drain(sim::Queue::kCopies, kPending);
+}
+
+inline u32 load_word(const void* source) {
+  sim::check_shared(source, 4, 4);
+  return *static_cast<const u32*>(source);
 }
 
 template <bool kTransposed>
