@@ -45,12 +45,12 @@ def chosen_backends(config):
     """The backends that run every test, and for each of the others, the marker of the tests that it runs."""
     if option := config.getoption("backend"):
         names = option.split(",")
-        known = (*backends.NAMES, "hip" + backends.ON_CDNA, "gpu" + backends.ON_CDNA)
+        known = (*backends.NAMES, "hip" + backends.ON_CDNA, "gpu" + backends.ON_CDNA, "gpu" + backends.TALL)
         if unknown := [name for name in names if name not in known and not name.startswith("sim:")]:
             raise pytest.UsageError(f"--backend takes {', '.join(backends.NAMES)}; got {', '.join(unknown)}")
         return names, {}
     if torch.cuda.is_available():
-        return ["gpu", "gpu:portable"], {}
+        return ["gpu", "gpu" + backends.TALL, "gpu:portable"], {}
     first, *others = backends.SIMULATED
     return ["torch", first], dict.fromkeys(others, "core") | {first + backends.ON_CDNA: "cdna"}
 

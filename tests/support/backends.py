@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ SIMULATED = ("sim:gfx942", "sim:sm_80", "sim:sm_90a", "sim:gfx90a", "sim:gfx950"
 NAMES = ("torch", *SIMULATED, "hip", "gpu", "gpu:portable")
 # Calls take the CDNA pipeline only at lengths that few tests have. With this suffix, a backend takes it at any.
 ON_CDNA = "+cdna"
+# Small calls take lower tiles than large ones. With this suffix, they do not.
+TALL = "+tall"
 
 
 def poison(*tensors):
@@ -64,7 +67,8 @@ class Poisoning:
 class BackendUnderTest:
     def __init__(self, name):
         self.prefers_cdna = name.endswith(ON_CDNA)
-        self.name = name = name.removesuffix(ON_CDNA)
+        self.prefers_tall = name.endswith(TALL)
+        self.name = name = name.removesuffix(ON_CDNA).removesuffix(TALL)
         self.is_gpu = name.startswith("gpu")
         self.has_kernels = name != "torch"
         self.device = torch.device("cuda" if self.is_gpu else "cpu")
@@ -85,12 +89,18 @@ class BackendUnderTest:
         return self
 
     def preference(self):
-        """A context in which calls take the pipeline that the backend's name asks for."""
+        """A context in which calls take the pipeline or the tiles that the backend's name asks for."""
 
         def chooser(solutions):
             return next((solution for solution in solutions if solution.pipeline == "cdna"), solutions[0])
 
-        return kernels.force(chooser) if self.prefers_cdna else contextlib.nullcontext()
+        def tall(solutions):
+            usual = replace(solutions[0].problem, _most_rows=0)._ranked(solutions[0].target)
+            return next(each for best in usual for each in solutions if each.name == best.name)
+
+        if not (self.prefers_cdna or self.prefers_tall):
+            return contextlib.nullcontext()
+        return kernels.force(chooser if self.prefers_cdna else tall)
 
     def select(self, tensor):
         workspaces = PoisonedAllocations if self.has_kernels else contextlib.nullcontext

@@ -1,0 +1,97 @@
+"""What Hopper's forward pass does by itself: the optimistic loop, the choice of a tile's height, and mixed batches."""
+
+import pytest
+import torch
+
+import flash_ck
+from flash_ck.backends import kernels
+from tests.support import layouts
+from tests.support.verify import same_bits, verify
+
+KEYS = 7 * 64  # the first tile is the last, and five are on no edge
+
+
+@pytest.fixture
+def hopper(use_backend):
+    if not torch.cuda.is_available():
+        return use_backend("sim:sm_90a")
+    if not (backend := use_backend("gpu")).is_hopper:
+        pytest.skip("needs Hopper")
+    return backend
+
+
+def attend_optimistically(**arguments):
+    with kernels.record() as launched:
+        results = layouts.dense(**arguments, num_splits=1)
+    assert "optimistic" in launched[0].name
+    return results
+
+
+def with_levels(backend, levels, dtype=torch.bfloat16):
+    """Each tile of keys adds its level to the scores of the even queries."""
+    q, k, v = backend.qkv(1, 70, KEYS, 1, dtype=dtype)
+    q[..., 0] = 0
+    q[:, ::2, :, 0] = 8
+    k[0, :, 0, 0] = torch.tensor(levels, device=backend.device).repeat_interleave(64)
+    return q, k, v
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        pytest.param([3, 3, 3, 3, 3, 3, 0], id="large sums under the slack"),
+        pytest.param([36, 30, 24, 18, 12, 6, 0], id="past the slack at each tile"),
+        pytest.param([0, 0, 0, 200, 0, 0, 0], id="weights that overflow"),
+        pytest.param([304, 0, 300, 0, 296, 0, 0], id="to a base"),
+        pytest.param([0, 0, 0, 0, -296, -300, -300], id="from a base"),
+    ],
+)
+def test_a_maximum_that_comes_unannounced(hopper, levels):
+    verify(hopper, *with_levels(hopper, levels), attend_optimistically, train=())
+
+
+def test_a_query_that_starts_again_leaves_its_neighbours_alone(hopper):
+    q, k, v = with_levels(hopper, [0, 3, 0, 200, 0, 7, 0])
+    calm = q.clone()
+    calm[..., 0] = 0
+    found, expected = (attend_optimistically(q=each, k=k, v=v)[0][:, 1::2] for each in (q, calm))
+    assert same_bits(found, expected)
+
+
+@pytest.mark.parametrize("scale", [None, -0.1])
+def test_long_runs_of_shown_tiles_between_partial_ones(hopper, scale):
+    """Longer than the entries that a wave looks through at once, and beside the places where it loads more."""
+    q, k, v = hopper.qkv(1, 65, 200 * 64, 1)
+    mask = torch.ones(200, 64, dtype=torch.bool, device=hopper.device)
+    mask[[0, 31, 32, 63, 190], 1:] = False
+    verify(hopper, q, k, v + 1, attend_optimistically, train=(), attn_mask=mask.flatten(), softmax_scale=scale)
+
+
+@pytest.mark.parametrize(("queries", "heads_each", "rows"), [(128, 1, 128), (384, 3, 192), (256, 1, 256)])
+def test_the_tile_is_as_tall_as_fills_the_gpu(hopper, queries, heads_each, rows):
+    units = torch.cuda.get_device_properties().multi_processor_count if hopper.is_gpu else 3
+    with hopper.record() as launched:
+        verify(hopper, *hopper.qkv(1, queries, 256, units * heads_each), train=())
+    assert launched[0].tile_queries == rows
+
+
+def test_a_mixed_batch_repeats_bit_for_bit_and_its_results_are_there_for_the_next_kernel(hopper):
+    """Its two launches run at once, and the second draws all of its work from a counter."""
+    requests, keys = (40, 4096) if hopper.is_gpu else (4, 256)
+    q, k, v = hopper.qkv(requests, 200, keys, 8, 2, d=64)
+    counts = [200] + [1] * (requests - 1)
+    q = torch.cat([each[:count] for each, count in zip(q, counts, strict=True)])
+    where = {
+        "cu_seqlens_q": hopper.index([0, *torch.tensor(counts).cumsum(0).tolist()]),
+        "seqused_k": hopper.index([200] + [keys] * (requests - 1)),
+        "block_table": hopper.index(range(requests * keys // 16)).view(requests, -1),
+    }
+    options = {"max_seqlen_q": 200, "max_seqlen_k": keys, "softmax_scale": None, "causal": True, "window_size": None}
+    pages = [x.view(-1, 16, 2, 64) for x in (k, v)]
+    outs = [q]
+    for _ in range(3):  # each call reads what the one before wrote
+        outs.append(flash_ck.unified_attention(outs[-1], *pages, None, **where, **options, num_splits=1))
+    for before, after in zip(outs, outs[1:], strict=False):
+        decodes = flash_ck.flash_attn_func(before[200:, None], k[1:], v[1:], num_splits=1)
+        prefill = flash_ck.flash_attn_func(before[None, :200], k[:1, :200], v[:1, :200], causal=True, num_splits=1)
+        assert same_bits(after, torch.cat([prefill[0], decodes[:, 0]]))
