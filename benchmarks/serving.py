@@ -1,9 +1,12 @@
 """The tokens a second of vLLM on flash_ck and on another backend: a Llama of 8B's shape, with dummy weights.
 
-Each engine has a process of its own, and runs each load once to warm up. Compare figures only within one run.
+The two engines share the GPU, each in a process of its own, and take turns at a load. Compare figures only within one
+run.
 """
 
 import argparse
+import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -12,7 +15,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +35,8 @@ _ENGINE = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,
     "enable_prefix_caching": False,  # or a repeat would skip its prefill
-    "kv_cache_memory_bytes": 40 << 30,
+    "gpu_memory_utilization": 0.45,
+    "kv_cache_memory_bytes": 17 << 30,  # the largest load takes 14 GiB
     "max_num_seqs": 64,
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
 }
@@ -63,16 +67,36 @@ def serve(llm: Any, load: Load) -> tuple[int, float]:
     return sum(lengths) + sum(len(result.outputs[0].token_ids) for result in results), time.perf_counter() - start
 
 
-def _rates(backend: str, cache_dtype: str) -> dict[str, float]:
+@functools.cache
+def _engine(backend: str, cache_dtype: str) -> Any:
     # By default vLLM reports its use, and finds its own address by aiming a socket at an outside one.
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     from vllm import LLM
 
     with tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(_LLAMA_8B))
-        llm = LLM(model, attention_backend=backend, kv_cache_dtype=cache_dtype, **_ENGINE)
-        runs = {name: [serve(llm, load) for _ in range(1 + _ROUNDS)] for name, load in _LOADS[cache_dtype].items()}
-    return {name: statistics.median(tokens / seconds for tokens, seconds in each[1:]) for name, each in runs.items()}
+        return LLM(model, attention_backend=backend, kv_cache_dtype=cache_dtype, **_ENGINE)
+
+
+def _rate(backend: str, cache_dtype: str, load: Load) -> float:
+    tokens, seconds = serve(_engine(backend, cache_dtype), load)
+    return tokens / seconds
+
+
+def _race(backends: tuple[str, str], cache_dtype: str) -> None:
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        processes = {backend: stack.enter_context(ProcessPoolExecutor(1, spawn)) for backend in backends}
+        for name, load in _LOADS[cache_dtype].items():
+            brief = replace(load, requests=8, new_tokens=8)
+            for warming in [processes[backend].submit(_rate, backend, cache_dtype, brief) for backend in backends]:
+                warming.result()
+            rates: dict[str, list[float]] = {backend: [] for backend in backends}
+            for number in range(_ROUNDS):
+                for backend in backends[:: -1 if number % 2 else 1]:
+                    rates[backend].append(processes[backend].submit(_rate, backend, cache_dtype, load).result())
+            ours, theirs = (statistics.median(rates[backend]) for backend in backends)
+            print(f"{name:<14} ck {ours:.0f}  {backends[1]} {theirs:.0f} tokens/s  {ours / theirs:.3f}", flush=True)
 
 
 def main() -> None:
@@ -81,13 +105,7 @@ def main() -> None:
     parser.add_argument("--caches", nargs="+", choices=_LOADS, default=list(_LOADS))
     options = parser.parse_args()
     for cache_dtype in options.caches:
-        found = []
-        for backend in ("FLASH_CK", options.peer):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                found.append(process.submit(_rates, backend, cache_dtype).result())
-        ours, theirs = found
-        for name, rate in ours.items():
-            print(f"{name:<14} ck {rate:.0f}  {options.peer} {theirs[name]:.0f} tokens/s  {rate / theirs[name]:.2f}")
+        _race(("FLASH_CK", options.peer), cache_dtype)
 
 
 if __name__ == "__main__":

@@ -19,19 +19,19 @@ class PairwiseRow {
     const int queries = sequence.queries.length - query, keys = min(sequence.keys.length, params.bias_keys) - key;
     const i64 key_stride = kContiguous ? 1 : view.column;
     first_ = sequence.queries.token<T>(view, place.head(r), query) + key * key_stride;
-    stride_ = Place::kKeysAcross ? key_stride : view.token;
+    stride_ = (Place::kKeysAcross ? key_stride : view.token) * sizeof(T);
     columns_ = min(queries, keys) <= 0 ? 0 : Place::kKeysAcross ? keys : queries;
   }
 
   DEVICE bool has(int c) const { return offset(c) < columns_; }
-  DEVICE T* at(int c) const { return first_ + offset(c) * stride_; }
+  DEVICE T* at(int c) const { return const_cast<T*>(advanced(first_, u32(offset(c)) * stride_)); }
 
  private:
   DEVICE int offset(int c) const { return Place::kIndexed ? place_.key(0, c) : Scores::column_offset(c); }
 
   const Place& place_;
   T* first_;
-  i64 stride_;
+  u64 stride_;  // in bytes, which makes an address two multiply-adds
   int columns_;
 };
 

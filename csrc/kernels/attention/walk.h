@@ -117,6 +117,7 @@ class PartialSteps {
         shown_from_(walk_.steps.end) {}
 
   DEVICE bool has(int step) const { return step < shown_from_; }
+  DEVICE int lowest() const { return walk_.steps.begin; }
   DEVICE int shown_from() const { return shown_from_; }
   // Each step that it has must be taken.
   DEVICE Visit take(int step, const Found& first) {

@@ -65,6 +65,7 @@ class ForwardRows {
   // Starts the load of the step's bits, if it has any. That may need the registers that the scores will take.
   DEVICE void fetch_bits(int step) {
     if constexpr (Config::kListed) {
+      fetched_step_ = step;
       partial_ = partial_steps_.has(step);
       if (!rarely(partial_)) return;
       const Visit visit = partial_steps_.take(step, work_.first_step);
@@ -89,37 +90,41 @@ class ForwardRows {
   // The same with `rescale` and the rounding, for a wave that has no product in flight. A step that needs no care hides
   // nothing and seeks no maximum, and takes only that one test. An item's first step goes the other way, to
   // `look_ahead`.
-  DEVICE bool needs_care(int step) const { return step < carefree_from_; }
   template <class Weights, class Sums>
   DEVICE void weigh_optimistically(int step, Scores& scores, Weights& weights, Sums& sums) {
-    auto take_care = [&] {
+    auto raise_maximum = [&] {
       softmax_.raise_maximum(scores);
       softmax_.rescale(sums);
-      look_ahead(step);
     };
     auto keep = [&](auto weight) { weights.round([&](int r, int c) { return dropout_.apply(weight(r, c), r, c); }); };
-    const bool careful = needs_care(step);
+    const bool careful = step < carefree_from_;
     make_logits(scores);
     if (rarely(careful)) {
       if constexpr (!Config::kListed) place_.first_key = step * Config::kKeys;
-      hide_unseen(scores);
-      take_care();
+      if (!Config::kListed || step == fetched_step_) hide_unseen(scores);
+      raise_maximum();
     }
     auto added = softmax_.exponentiate(scores, keep);
-    if (rarely(wave_any(added.may_have_beaten() & !careful))) {
-      take_care();
-      added = softmax_.exponentiate(scores, keep);
+    if (rarely(wave_any(added.may_have_beaten() | careful))) {
+      if (!careful) {
+        raise_maximum();
+        added = softmax_.exponentiate(scores, keep);
+      }
+      look_ahead(step);
     }
     softmax_.add(added);
   }
 
-  // Finds how many of the steps after this one need no care.
+  // Finds how many of the steps after this one need no care. Under a mask, it fetches the bits of the next that does.
   DEVICE void look_ahead(int step) {
     int lowest;
-    if constexpr (Config::kListed)
-      lowest = partial_steps_.shown_from();
-    else
+    if constexpr (Config::kListed) {
+      if (step == fetched_step_ && (fetched_step_ = partial_steps_.shown_from() - 1) >= partial_steps_.lowest())
+        fetch_bits(fetched_step_);
+      lowest = fetched_step_ + 1;
+    } else {
       lowest = is_interior((step - 1) * Config::kKeys) ? ceil_div(interior_begin_, Config::kKeys) : step;
+    }
     carefree_from_ = wave_uniform(softmax_.is_settled() ? lowest : step);
   }
 
@@ -259,7 +264,7 @@ class ForwardRows {
   // A tile is on no edge if its first key is one of so many, from this one on.
   int interior_begin_;
   u32 interior_starts_;
-  int carefree_from_;
+  int carefree_from_, fetched_step_;  // of the optimistic loop
 };
 
 }  // namespace flash_ck

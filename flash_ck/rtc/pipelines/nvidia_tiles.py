@@ -44,7 +44,7 @@ AMPERE = Tables(
             _held(queries=64, keys=64, occupancy=2),
             _short_forward(16, queries=16, waves=1, occupancy=24),
             _short_forward(16, up_to=128, plain=True, queries=32, waves=2, occupancy=12),
-            _short_forward(16, up_to=128, queries=64, waves=2, occupancy=7),
+            _short_forward(32, up_to=128, queries=64, occupancy=6),
         ),
         tier(
             128,

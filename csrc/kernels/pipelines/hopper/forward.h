@@ -149,14 +149,13 @@ class HopperForward {
     wait_for_products<0>(scores);
     end_scores();
     rows.weigh(scores);
-    rows.look_ahead(step);
     weights.round([&](int r, int c) { return scores(r, c); });
+    rows.look_ahead(step);
     if (step > steps.begin) clear_dead_values(live, step);
 
     NO_UNROLL
     while (step > steps.begin) {
       rows.begin(--step);
-      if (Config::kListed && rarely(rows.needs_care(step))) rows.fetch_bits(step);
       channel.wait(cursor_);
       ping_pong_wait();
       start_scores(scores, queries, cursor_);
