@@ -19,6 +19,7 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask
 
 import flash_ck
+from flash_ck.integrations import flash_mla
 from flash_ck.ops import bounds
 from tests.support.workspaces import separate_workspaces
 
@@ -103,6 +104,25 @@ class Calls:
         rest = (None, True, (-1, -1), self.index(table))
         return (flash_ck.unified_attention(q, k, v, None, *lengths, *rest, num_splits=num_splits),)
 
+    def latent(self, page=64, table=((1, 0), (2, 3)), topk=0):
+        """Absorbed MLA. Lists of keys hold values on either side of the live ones."""
+        cache, lengths = self.randn(4, page, 1, 576), self.index([page + 1, 2 * page])
+        indices = torch.randint(-9, 3 * page, (2, 2, topk)).int().to(self.device) if topk else None
+        where = {"cache_seqlens": lengths, "block_table": self.index(table), "indices": indices}
+        return (flash_ck.flash_attn_with_kvcache(self.randn(2, 2, 5, 576), cache, cache[..., :512], **where),)
+
+    def scaled_rows(self):
+        cache = torch.randint(60, (3, 16, 1, 656), dtype=torch.uint8).to(self.device)
+        options = {"is_fp8_kvcache": True, "indices": self.index([[[47, -1, 48, BIG, -BIG, *range(0, 47)] * 2]])}
+        return flash_mla.flash_mla_with_kvcache(self.randn(1, 1, 5, 576), cache, None, None, 512, None, **options)
+
+    def ragged_step(self, offsets=(0, 1, 7), rotary_seqlens=(3, 197)):
+        caches, rotary = (self.randn(2, 203, KV_HEADS, 64) for _ in "kv"), (self.randn(203, 16) for _ in "cs")
+        q, k, v = (self.randn(7, heads, 64) for heads in (HEADS, KV_HEADS, KV_HEADS))
+        where = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k_new"), list(offsets))
+        where |= {"cache_seqlens": [7, 197], "rotary_seqlens": list(rotary_seqlens), "max_seqlen_q": 6}
+        return (flash_ck.flash_attn_with_kvcache(q, *caches, k, v, *rotary, causal=True, **self.indices(where)),)
+
     def combine(self):
         partial_results = (self.randn(*shape, dtype=torch.float32) for shape in ((11, 2, 5, 3, 64), (11, 2, 3, 5)))
         return flash_ck.flash_attn_combine(*partial_results)
@@ -142,6 +162,14 @@ GOOD = {
     "odd pages": partial(Calls.paged_step, page=17, cache_seqlens=(7, 48)),
     "unified": Calls.unified,
     "split unified": partial(Calls.unified, num_splits=2),
+    "tall": partial(Calls.dense, queries=261, keys=400, kv_heads=HEADS, num_splits=1),
+    "head dim 512": partial(Calls.dense, queries=75, keys=77, d=512, causal=True),
+    "latent": Calls.latent,
+    "latent in odd pages": partial(Calls.latent, page=35),
+    "chosen keys": partial(Calls.latent, topk=70),
+    "chosen keys of ordinary heads": partial(Calls.step, indices=[[[-1, 5, 202, BIG, 203]] * 3] * 2),
+    "scaled rows": Calls.scaled_rows,
+    "ragged append": Calls.ragged_step,
     "combine": Calls.combine,
 }
 WILD, UNORDERED = (-BIG - 1, BIG, 9, -7, 2**30), (0, 200, 3, 999, 100)
@@ -165,6 +193,8 @@ GARBAGE = {
     "wild cache lengths": partial(Calls.step, cache_seqlens=(-9, BIG)),
     "wild entries": partial(Calls.step, cache_batch_idx=[-1, 2], cache_leftpad=[-9, BIG]),
     "wild pages": partial(Calls.paged_step, cache_seqlens=(40, BIG), block_table=((-1, 4, BIG), (2**30, 3, -BIG))),
+    "wild latent pages": partial(Calls.latent, table=((-1, 4), (BIG, 3)), topk=70),
+    "wild ragged append": partial(Calls.ragged_step, offsets=(5, -3, BIG), rotary_seqlens=(-9, BIG)),
     "wild unified": partial(Calls.unified, cu_seqlens_q=(5, -3, BIG), seqused_k=(BIG, 145)),
     "wild unified pages": partial(Calls.unified, table=((5, -1, BIG), (0, 2**30, 4))),
 }

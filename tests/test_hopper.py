@@ -1,11 +1,16 @@
-"""What Hopper's forward pass does by itself: the optimistic loop, the choice of a tile's height, and mixed batches."""
+"""What Hopper does by itself: the optimistic loop, the choice of a tile's height, mixed batches and shared sums."""
+
+import contextlib
 
 import pytest
 import torch
 
 import flash_ck
 from flash_ck.backends import kernels
+from flash_ck.backends.kernels import devices
+from flash_ck.backends.kernels.backend import Kernels
 from tests.support import layouts
+from tests.support.backends import Poisoning
 from tests.support.verify import same_bits, verify
 
 KEYS = 7 * 64  # the first tile is the last, and five are on no edge
@@ -95,3 +100,20 @@ def test_a_mixed_batch_repeats_bit_for_bit_and_its_results_are_there_for_the_nex
         decodes = flash_ck.flash_attn_func(before[200:, None], k[1:], v[1:], num_splits=1)
         prefill = flash_ck.flash_attn_func(before[None, :200], k[:1, :200], v[:1, :200], causal=True, num_splits=1)
         assert same_bits(after, torch.cat([prefill[0], decodes[:, 0]]))
+
+
+def test_splits_that_have_no_room_for_copies_of_dk_add_to_one(hopper, monkeypatch):
+    device = devices.Gpu(0) if hopper.is_gpu else devices.Simulated("sm_90a")
+    sizes = []
+
+    def allocate(size):
+        sizes.append(size)
+        return torch.full((size,), 255, dtype=torch.uint8, device=hopper.device)  # NaN
+
+    device.units, device._allocate = 132, allocate
+    backend = Poisoning(Kernels(device), hopper.calls, contextlib.nullcontext)
+    monkeypatch.setattr(flash_ck.backends, "select", lambda tensor: backend)
+    q, k, v = hopper.qkv(1, 1024, 2560, 2, 1, d=128)
+    with hopper.record() as launched:
+        verify(hopper, q, k, v + 1, seqused_k=hopper.index([140]), num_splits=1)
+    assert launched[-1].problem.split_heads and 8 * k.numel() in sizes

@@ -35,7 +35,7 @@ def test_the_device_uses_fewer_splits_for_like_lengths(backend, attend, ragged):
 
     if backend.prefers_cdna:
         pytest.skip("only the tiles for few queries look at the lengths")
-    keys = 2100
+    keys = 2400  # too many for one block
     qkv, options = inputs(2)
     with backend.record() as launched:
         attend(*qkv, **options)

@@ -14,7 +14,7 @@ from flash_ck.rtc.toolchain.kernel import Kernel
 _LENGTHS = tuple(2**power for power in range(16))
 _WHOLE_KEYS = 2 * SHORT_KEYS  # the most that a backward pass of one launch is made for
 _SHORT_LENGTHS = (*range(16, SHORT_KEYS + 1, 16), _WHOLE_KEYS)
-_LOWER_TILES = (192, 128)
+LOWER_TILES = (192, 128)  # the rows that a small call may be limited to
 
 
 def packed_heads(problem: Problem, group: int) -> int:
@@ -76,7 +76,7 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
         variant = replace(variant, packed_heads=packed_heads(variant, group), _short=False, _most_rows=0)
         yield variant
         if forward and not listed:
-            rarer += (replace(variant, _most_rows=rows) for rows in _LOWER_TILES)
+            rarer += (replace(variant, _most_rows=rows) for rows in LOWER_TILES)
         if not listed and variant.op != "splitkv" and not (problem.page_size or problem.indexed):
             rarer += (replace(variant, seqlen_k=keys, _short=True) for keys in _SHORT_LENGTHS)
     yield from rarer

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from flash_ck.backends.kernels.devices import Device
 from flash_ck.integrations._vllm.cache import Cache, LatentCache
 from flash_ck.integrations._vllm.layer import Layer
 from flash_ck.integrations._vllm.step import Step
@@ -187,11 +188,23 @@ def test_one_step_serves_whatever_its_buffers_are_refilled_with(backend):
     assert_right(backend, out, q, k, v, queries, keys, softmax_scale=0.2, causal=True)
 
 
+def loaded_by_warm_up(layer, block_size, most_queries, backend, monkeypatch):
+    sources, load = set(), Device.load
+
+    def noting(device, kernels, what):
+        sources.update(kernel.source for kernel in kernels)
+        return load(device, kernels, what)
+
+    with monkeypatch.context() as patch, backend.record():
+        patch.setattr(Device, "load", noting)
+        warm_up(layer, Shape(HEADS, KV_HEADS, DIM, DIM, torch.bfloat16, None, block_size), most_queries, backend.device)
+    return sources
+
+
 @pytest.mark.parametrize("num_splits", [0, 1])
-def test_no_step_needs_a_kernel_that_the_warm_up_has_not_launched(backend, num_splits):
+def test_no_step_needs_a_kernel_that_the_warm_up_has_not_loaded(backend, num_splits, monkeypatch):
     layer, (cache, _) = Layer(0.2, num_splits=num_splits), empty_cache(backend)
-    with backend.record() as warmed:
-        warm_up(layer, Shape(HEADS, KV_HEADS, DIM, DIM, torch.bfloat16, None, BLOCK), 150, backend.device)
+    warmed = loaded_by_warm_up(layer, BLOCK, 150, backend, monkeypatch)
     with backend.record() as served:
         for queries in ([1], [1] * 4, [3, 3], [7], [12, 1], [40], [150], [130, 1, 2]):
             for longest in (150, 2**17):  # a graph is captured with the model's limit
@@ -200,15 +213,14 @@ def test_no_step_needs_a_kernel_that_the_warm_up_has_not_launched(backend, num_s
                 q = backend.randn(sum(queries), HEADS, DIM)
                 step = replace(step, max_seq_len=longest, block_table=table)
                 layer.attend(q, cache, torch.empty_like(q), step, None, None)
-    assert served and kernels(served) <= kernels(warmed)
+    assert served and kernels(served) <= warmed
 
 
-def test_an_encoders_warm_up_covers_many_short_sequences(backend):
-    with backend.record() as warmed:
-        warm_up(Layer(0.2), Shape(HEADS, KV_HEADS, DIM, DIM, torch.bfloat16, None, None), 1, backend.device)
+def test_an_encoders_warm_up_covers_many_short_sequences(backend, monkeypatch):
+    warmed = loaded_by_warm_up(Layer(0.2), None, 1, backend, monkeypatch)
     with backend.record() as served:
         for length in (5, 40, 100):
             q, k, v = (x[0] for x in backend.qkv(1, length, length, HEADS, KV_HEADS))
             offsets = backend.index([0] + [length] * 1000)
             Layer(0.2).encode(q, k, v, torch.empty_like(q), Step(length, length, length, offsets, *[None] * 3, False))
-    assert served and kernels(served) <= kernels(warmed)
+    assert served and kernels(served) <= warmed

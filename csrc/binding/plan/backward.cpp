@@ -14,10 +14,25 @@ constexpr double kPartialSteps = 4;  // writing those in fp32 instead, and readi
 constexpr double kUnevenLoss = 0.2;  // of the longest item, since unequal ones drift apart and miss in the L2
 
 constexpr int kMaxBackwardSplits = 64;
-// The partial results may take this much, or what dk and dv would for each query head.
-constexpr i64 kPartialBytes = 32 << 20;
+constexpr i64 kPartialBytes = 32 << 20;  // the splits may always write this much between them
 
 i64 key_rows(const Sizes& sizes) { return (sizes.packed_keys ? 1 : sizes.batch) * sizes.keys * sizes.kv_heads; }
+i64 copy_bytes(const Attention& call) {
+  return std::max<i64>(4 * key_rows(call.sizes()) * (call.k.size(-1) + call.v.size(-1)), 1);
+}
+
+// How many fp32 copies of dk and dv there is room for, if the pass is to take little more than FlashAttention-2's,
+// which has a 16-bit dk and dv for each query head and an fp32 dq.
+i64 room_for_copies(const Attention& call, const Tiles& tiles) {
+  constexpr i64 kAnyCallBytes = 4 << 20;
+  const Sizes sizes = call.sizes();
+  const i64 dq_sums = 4 * (sizes.packed_queries ? 1 : sizes.batch) * sizes.queries * sizes.heads * call.q.size(-1);
+  const i64 spare = std::max(tiles.whole ? dq_sums : dq_sums / 20, kAnyCallBytes);
+  return std::max(sizes.heads / sizes.kv_heads / 2, spare / copy_bytes(call));
+}
+
+// Where it has no room for a copy for each split, they all add to one.
+bool can_share_a_copy(const Tiles& tiles) { return tiles.persistent && !tiles.deterministic; }
 
 // A block sums dk and dv over a KV head's query heads and over their queries. Where that leaves too few blocks, or one
 // that ends long after the rest, several share that work out: by heads as far as they divide, and then by queries.
@@ -46,8 +61,8 @@ int choose_splits(const Attention& call, const Tiles& tiles, const Gpu& gpu) {
     if (even) return std::ceil(items * splits / units) * longest;
     return std::max(longest, items * (mean_steps + splits * more) / units) + kUnevenLoss * longest;
   };
-  const i64 elements = key_rows(sizes) * (call.k.size(-1) + call.v.size(-1));
-  const i64 room = std::max(group / 2, kPartialBytes / std::max<i64>(4 * elements, 1));
+  i64 room = room_for_copies(call, tiles);
+  if (room > 0 && can_share_a_copy(tiles)) room = std::max({room, group, kPartialBytes / copy_bytes(call)});
   // The turns of a deterministic pass, and a mask's lists, are of whole heads.
   const bool by_queries = tiles.whole || !(tiles.deterministic || tiles.listing);
   int best = 1;
@@ -58,14 +73,16 @@ int choose_splits(const Attention& call, const Tiles& tiles, const Gpu& gpu) {
 }
 
 // Points dk and dv at fp32 partial results, and gives the blocks that sum those.
-i64 split(Supplier& supplier, const Attention& call, int splits) {
+i64 split(Supplier& supplier, const Attention& call, int splits, int copies) {
   const Sizes sizes = call.sizes();
   AttentionParams& params = call.params;
   const i64 rows = key_rows(sizes);
   const i64 key_columns = call.k.size(-1), value_columns = call.v.size(-1);
-  const auto [dk, dv, _] = supplier.workspaces({4 * splits * rows * key_columns, 4 * splits * rows * value_columns});
+  float* const dk = static_cast<float*>(supplier.workspaces({copies * copy_bytes(call)})[0]);
+  float* const dv = dk + copies * rows * key_columns;
   params.dk_sum = std::exchange(params.dk, partial_view(dk, rows, sizes.keys, sizes.kv_heads, key_columns));
   params.dv_sum = std::exchange(params.dv, partial_view(dv, rows, sizes.keys, sizes.kv_heads, value_columns));
+  if (copies == 1) params.dk.split = params.dv.split = 0;
   params.splits = splits;
   params.query_splits = splits / std::gcd<i64>(splits, sizes.heads / sizes.kv_heads);
   return ceil_div(rows * (key_columns + value_columns) / kSummedColumns, kHelperThreads);
@@ -93,7 +110,8 @@ void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const 
   params.lse_remainder = call.remainder_of(gradients.lse);
   params.dlse = gradients.dlse.by_query();
   params.delta = gradients.delta.by_query();
-  const i64 summing_blocks = splits > 1 ? split(supplier, call, splits) : 0;
+  const int copies = splits > room_for_copies(call, tiles) ? 1 : splits;
+  const i64 summing_blocks = splits > 1 ? split(supplier, call, splits, copies) : 0;
   const i64 items = tiles.key_tiles(sizes) * splits;
   if (tiles.whole) {
     plan.add(kernels[0], params, items);
@@ -115,9 +133,10 @@ void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const 
   if (tiles.listing) plan_lists(plan, supplier, call, tiles, kernels.back(), /*backward=*/true);
   const i64 query_tiles = tiles.query_tiles(sizes);
   params.work_items = saturate(query_tiles);
-  plan.add(kernels[0], params, query_tiles);
+  plan.add(kernels[0], params, query_tiles + (copies < splits) * summing_blocks);
   plan.add_solution(kernels[1], tiles, params, items,
                     {.q = &call.q, .k = &call.k, .v = &call.v, .dout = &gradients.dout}, plan.gpu.units);
+  params.splits = copies;
   plan.add(kernels[2], params, query_tiles + summing_blocks);
 }
 

@@ -28,7 +28,7 @@ struct QueryTileKernel {
   }
 };
 
-// Fills in the statistics, and clears the sums of dq.
+// Fills in the statistics, and clears the sums of dq. Any further blocks clear those of dk and dv, which adjoin.
 template <class Config>
 struct BackwardPrepare : QueryTileKernel<Config> {
   using Base = QueryTileKernel<Config>;
@@ -36,6 +36,8 @@ struct BackwardPrepare : QueryTileKernel<Config> {
 
   static DEVICE void run(const AttentionParams& params, None&) {
     if (params.turns && block_index() == 0 && thread_index() == 0) *params.turns = 0;  // the first ticket
+    if (const int further = block_index() - params.work_items; params.dk_sum.data && further >= 0)
+      return clear_sums(params, u64(further) * Base::kThreads + thread_index());
     const auto tile = Base::find(params, block_index());
     if (!tile.exists()) return;
     const Workspace<Config> workspace(params, tile.slot, tile.head);
@@ -52,6 +54,12 @@ struct BackwardPrepare : QueryTileKernel<Config> {
     for (int i = thread_index(); i < Config::kQueries * workspace.kDqColumns / 4; i += Base::kThreads)
       reinterpret_cast<Words<4>*>(workspace.dq().origin)[i] = Words<4>{};
     if (params.turns && thread_index() < kSemaphores) workspace.semaphores()[thread_index()] = 0;
+  }
+
+  static DEVICE void clear_sums(const AttentionParams& params, u64 thread) {
+    const u64 rows = u64(params.keys.offsets ? 1 : params.batch) * params.keys.tokens * params.kv_heads;
+    if (thread * kSummedColumns < rows * (Config::kHeadDim + Config::kValueDim))
+      static_cast<Vector<float, kSummedColumns>*>(params.dk.data)[thread] = {};
   }
 };
 

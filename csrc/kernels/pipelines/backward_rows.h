@@ -11,7 +11,8 @@
 
 namespace flash_ck {
 
-template <class Config, class Scores>
+// With kMayAdd, splits that have one place for their dk and dv add to it.
+template <class Config, class Scores, bool kMayAdd = false>
 class BackwardRows {
   using Work = BackwardWork<Config>;
   using Place = KeysDown<Scores>;
@@ -208,10 +209,11 @@ class BackwardRows {
       scaled.update([&](float x, int r, int) { return place_.key(r) < span.length ? x : 0; });
     // If ptxas sees that half of a block of sums is never stored, it serialises the products that make them.
     if (kSame<Output, float> && columns % 16 != 0) columns = wave_uniform(columns);
-    store_rows<Output>(scaled, columns - first_column, [&](int r) -> Output* {
+    auto row = [&](int r) -> Output* {
       if (place_.key(r) >= span.capacity) return nullptr;
       return span.token<Output>(view, work_.kv_head, place_.key(r)) + work_.split * view.split + first_column;
-    });
+    };
+    store_rows<Output, kMayAdd>(scaled, columns - first_column, row, kMayAdd && params_.splits > 1 && view.split == 0);
   }
 
   const AttentionParams& params_;

@@ -15,7 +15,7 @@ struct Combine {
   using Output = typename Config::Output;
   using Cell = Vector<float, 4>;
   static constexpr int kThreads = kHelperThreads, kOccupancy = 1;
-  static constexpr int kLaneSplits = kCombineSplits, kMostLanes = kMaxSplits / kLaneSplits;
+  static constexpr int kMostLanes = kMaxSplits / kCombineSplits;
   static constexpr int kCells = ceil_div(Config::kValueDim, kCombineColumns);
   static_assert(sizeof(Cell) == kCombineColumns * sizeof(float));
 
@@ -29,9 +29,18 @@ struct Combine {
     }
   }
 
+  // Two splits are the commonest, and have the most rows.
   static DEVICE void run(const Params& params, Shared&) {
-    const int lanes = 1 << params.log2_split_lanes, first_split = thread_index() & (lanes - 1);
-    const u64 index = (u64(block_index()) * kThreads + thread_index()) >> params.log2_split_lanes;
+    if (params.splits <= 2 && params.log2_split_lanes == 0)
+      merge<2>(params, 0);
+    else
+      merge<kCombineSplits>(params, params.log2_split_lanes);
+  }
+
+  template <int kLaneSplits>
+  static DEVICE void merge(const Params& params, int log2_lanes) {
+    const int lanes = 1 << log2_lanes, first_split = thread_index() & (lanes - 1);
+    const u64 index = (u64(block_index()) * kThreads + thread_index()) >> log2_lanes;
     const u32 row = index / kCells, token = row / params.heads;
     const int column = index % kCells * 4, head = row % params.heads;
     // With offsets, the partial results are those of a batch's short sequences, max_queries rows for each.

@@ -6,9 +6,9 @@
 namespace flash_ck {
 
 // Rounds to T and stores the columns below `columns`, a multiple of 8. `row(r)` points to the lane's r-th row, or is
-// null to skip it.
-template <class T, class Frag, class Row>
-DEVICE void store_rows(const Frag& fragment, int columns, Row row) {
+// null to skip it. With kMayAdd, `adds` turns the stores into atomic additions.
+template <class T, bool kMayAdd = false, class Frag, class Row>
+DEVICE void store_rows(const Frag& fragment, int columns, Row row, bool adds = false) {
   constexpr int kRun = Frag::kRun, kRunWords = kRun * sizeof(T) / 4;
   // Runs of one word would write half a sector each, so four lanes first trade them for 16 bytes of their own.
   constexpr int kTraded = kRunWords == 1 && Frag::Lanes::kRowLanes == 4 ? Frag::kLaneColumns / 8 * 8 : 0;
@@ -17,7 +17,10 @@ DEVICE void store_rows(const Frag& fragment, int columns, Row row) {
     T* const start = row(r);
     auto word = [&](int i) { return pack_word<T>(i, [&](int c) { return fragment(r, c); }); };
     auto store = [&]<class Run>(int column, const Run& run) {
-      if (start && column < columns) *reinterpret_cast<Run*>(start + column) = run;
+      if constexpr (kMayAdd) {
+        if (adds && start && column < columns) atomic_add(start + column, bit_cast<Vector<T, sizeof(Run) / 4>>(run));
+      }
+      if (!adds && start && column < columns) *reinterpret_cast<Run*>(start + column) = run;
     };
     UNROLL
     for (int c = 0; c < kTraded; c += 8) {

@@ -26,6 +26,7 @@ Loaded = list[tuple[_C.Kernel, int]]  # with the threads of each one's blocks
 
 # Globals, and not context variables, because the backward pass runs on autograd's threads.
 _forced: Chooser | None = None
+_loads_every_height = False
 _records: list[list[Solution]] = []
 
 
@@ -40,6 +41,18 @@ def force(chooser: Chooser) -> Iterator[None]:
     finally:
         _forced = earlier
         _C.forget_choices()
+
+
+@contextlib.contextmanager
+def every_height() -> Iterator[None]:
+    """A forward call also loads the tiles that it would take if it had more work, or less. For a server's start-up."""
+    global _loads_every_height
+    _loads_every_height = True
+    _C.forget_choices()
+    try:
+        yield
+    finally:
+        _loads_every_height = False
 
 
 @contextlib.contextmanager
@@ -86,6 +99,11 @@ class Catalogue:
         return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
 
     def load(self, solution: Solution) -> Loaded:
+        if _loads_every_height and solution._pipeline.persistent and not solution._tiling.few_queries:
+            for rows in (0, *variants.LOWER_TILES):
+                problem = replace(solution.problem, _most_rows=rows)
+                other = replace(self._offered(problem, tuned=True)[0], problem=problem)
+                self._load(other._purpose, *variants.launched_by(other))
         return self._load(solution._purpose, *variants.launched_by(solution))
 
     def append(self, call: Append) -> Loaded:

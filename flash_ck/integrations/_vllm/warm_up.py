@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from flash_ck._C import SHORT_KEYS
+from flash_ck.backends.kernels.catalogue import every_height
 from flash_ck.integrations._vllm.cache import Cache, LatentCache
 from flash_ck.integrations._vllm.layer import Layer
 from flash_ck.integrations._vllm.step import Step
@@ -27,6 +28,7 @@ class Shape(NamedTuple):
     latent: bool = False  # the values are the keys' leading columns
 
 
+@every_height()
 def warm_up(layer: Layer, shape: Shape, most_queries: int, device: torch.device) -> None:
     def empty(*sizes: int) -> Tensor:
         return torch.empty(sizes, dtype=shape.dtype, device=device)

@@ -164,6 +164,9 @@ DEVICE void mma_sync(float* d, const Words<4>& a, u32 b0, u32 b1) {
 }
 
 DEVICE void atomic_add(float* sum, float x) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(x)); }
+DEVICE void atomic_add(float* sums, Vector<float, 2> x) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(sums), "f"(x[0]), "f"(x[1]));
+}
 DEVICE void atomic_add(float* sums, Vector<float, 4> x) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
 }

@@ -43,7 +43,7 @@ class BackwardGroup {
   using Scores = Fragment<16, 16, kQueries>;
   using Rounded = Operands<Mma<T, 16>, 16, kQueries>;
   using Part = Fragment<16, 16, max(kPartColumns, 16)>;
-  using Rows = BackwardRows<Config, Scores>;
+  using Rows = BackwardRows<Config, Scores, kSame<typename Config::Output, float> && !Config::kDeterministic>;
   struct Gradients {
     Fragment<16, 16, kDepth> dk;
     Fragment<16, 16, kWidth> dv;

@@ -48,6 +48,7 @@ struct BackwardBuffers {
 
   // The first queries go before the keys, whose only buffer is the last to come free.
   DEVICE void load(const HopperParams& params) {
+    prefetch(params.q), prefetch(params.dout), prefetch(params.k), prefetch(params.v);
     u32 key_count = 0, count = 0;
     queue.for_each([&](const Work& work) {
       const TileLists& lists = params.attention.lists;

@@ -115,6 +115,7 @@ void check_operand(u64 descriptor, int count) {
 
 }  // namespace sim
 
+inline void prefetch(const TensorMap&) {}
 inline void tensor_load(void* destination, const TensorMap& encoded, Barrier& barrier, int x, int y, int z, int w) {
   const sim::TensorMap& map = sim::checked(encoded, destination);
   const int bytes = 128 * map.box[1] * map.box[2];

@@ -115,9 +115,10 @@ void mma_sync(float* d, const Words<4>& a, u32 b0, u32 b1) {
   });
 }
 
-inline void atomic_add(float* sums, Vector<float, 4> x) {
-  sim::check_aligned(sums, 16);
-  for (int i = 0; i < 4; ++i) sums[i] += x[i];
+template <int kCount>
+void atomic_add(float* sums, Vector<float, kCount> x) {
+  sim::check_aligned(sums, sizeof x);
+  for (int i = 0; i < kCount; ++i) sums[i] += x[i];
 }
 inline u32 atomic_cycle(u32* counter, u32 last) {
   const u32 old = *counter;
