@@ -51,7 +51,7 @@ def squared_errors(model: MeanVelocity, x: Tensor) -> Tensor:
     r = r.where(torch.rand_like(r) < 0.25, t)  # most samples are plain flow matching
     z, velocity = torch.lerp(x, noise, t), noise - x
     # One kernel gives each attention's output and its tangent. Only the output takes a backward pass.
-    mean, along_path = torch.func.jvp(model, (z, r, t), (velocity, torch.zeros_like(r), torch.ones_like(t)))
+    mean, along_path, *_ = torch.func.jvp(model, (z, r, t), (velocity, torch.zeros_like(r), torch.ones_like(t)))
     return (mean - (velocity - (t - r) * along_path).detach()).square().mean((1, 2))
 
 

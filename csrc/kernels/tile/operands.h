@@ -176,9 +176,8 @@ DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
     UNROLL
     for (int link = 0; link < Mma::kLinks; ++link) {
       if (link == Mma::kLinks - 1) for_each_chain(first + kAbreast, read);
-      for_each_chain(first, [&](int n, int i, int j, int step) {
-        Mma::add_link(parts[n], row[step][i], column[step][j], link);
-      });
+      for_each_chain(
+          first, [&](int n, int i, int j, int step) { Mma::add_link(parts[n], row[step][i], column[step][j], link); });
     }
     for_each_chain(first, [&](int n, int i, int j, int) {
       UNROLL
