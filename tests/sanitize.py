@@ -119,7 +119,7 @@ class Calls:
     def ragged_step(self, offsets=(0, 1, 7), rotary_seqlens=(3, 197)):
         caches, rotary = (self.randn(2, 203, KV_HEADS, 64) for _ in "kv"), (self.randn(203, 16) for _ in "cs")
         q, k, v = (self.randn(7, heads, 64) for heads in (HEADS, KV_HEADS, KV_HEADS))
-        where = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k_new"), list(offsets))
+        where = {key: list(offsets) for key in ("cu_seqlens_q", "cu_seqlens_k_new")}
         where |= {"cache_seqlens": [7, 197], "rotary_seqlens": list(rotary_seqlens), "max_seqlen_q": 6}
         return (flash_ck.flash_attn_with_kvcache(q, *caches, k, v, *rotary, causal=True, **self.indices(where)),)
 

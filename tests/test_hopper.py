@@ -1,6 +1,7 @@
 """What Hopper does by itself: the optimistic loop, the choice of a tile's height, mixed batches and shared sums."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -96,7 +97,7 @@ def test_a_mixed_batch_repeats_bit_for_bit_and_its_results_are_there_for_the_nex
     outs = [q]
     for _ in range(3):  # each call reads what the one before wrote
         outs.append(flash_ck.unified_attention(outs[-1], *pages, None, **where, **options, num_splits=1))
-    for before, after in zip(outs, outs[1:], strict=False):
+    for before, after in itertools.pairwise(outs):
         decodes = flash_ck.flash_attn_func(before[200:, None], k[1:], v[1:], num_splits=1)
         prefill = flash_ck.flash_attn_func(before[None, :200], k[:1, :200], v[:1, :200], causal=True, num_splits=1)
         assert same_bits(after, torch.cat([prefill[0], decodes[:, 0]]))
