@@ -24,10 +24,13 @@ from flash_ck.rtc.toolchain import compilers
 from flash_ck.rtc.toolchain.targets import find_target
 
 TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+_MLA = {"op": "splitkv", "seqlen_q": 1, "page_size": 64, "head_dim": 576, "value_dim": 512, "shared_values": True}
 PASSES: dict[str, dict[str, Any]] = {
     "fwd": {"op": "fwd", "seqlen_q": 8192},
     "bwd": {"op": "bwd", "seqlen_q": 8192},
     "decode": {"op": "splitkv", "seqlen_q": 1, "packed_heads": 8, "page_size": 16},
+    "mla16": _MLA | {"packed_heads": 16},
+    "mla128": _MLA | {"packed_heads": 128},
 }
 FEATURES: dict[str, dict[str, Any]] = {
     "plain": {},
@@ -45,7 +48,7 @@ _LARGE_REGISTER_FILES = ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201")
 
 
 def solutions(target: str, name: str, head_dim: int, feature: str = "plain") -> list[Solution]:
-    problem = Problem(dtype="bfloat16", head_dim=head_dim, seqlen_k=8192, **PASSES[name], **FEATURES[feature])
+    problem = Problem(dtype="bfloat16", seqlen_k=8192, **{"head_dim": head_dim} | PASSES[name], **FEATURES[feature])
     return problem.solutions(target)
 
 
@@ -109,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("targets", nargs="*", default=TARGETS, help="default: %(default)s")
     add("-d", "--head-dims", nargs="+", type=int, default=(64, 128, 256), metavar="D")
-    add("-p", "--passes", nargs="+", choices=PASSES, default=PASSES)
+    add("-p", "--passes", nargs="+", choices=PASSES, default=("fwd", "bwd", "decode"))
     add("-f", "--features", nargs="+", choices=FEATURES, default=["plain"])
     add("--portable", action="store_true", help="only that pipeline's solutions")
     add("--all", action="store_true", help="every solution, and not only the default")
@@ -122,8 +125,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for target in options.targets:
         print(f"\n{target}, bf16, compiled by {compilers.compiler_for(find_target(target).arch).name}")
         print(" " * 19, *(f"{column:>7}" for column in _COLUMNS))
-        for name, head_dim, feature in itertools.product(options.passes, options.head_dims, options.features):
-            if name == "decode" and feature == "dropout":
+        cases = itertools.product(options.passes, options.head_dims, options.features)
+        for name, head_dim, feature in dict.fromkeys((n, PASSES[n].get("head_dim", d), f) for n, d, f in cases):
+            if "page_size" in PASSES[name] and feature == "dropout":
                 continue
             found = solutions(target, name, head_dim, feature)
             found = [solution for solution in found if solution.pipeline == "portable" or not options.portable]

@@ -70,4 +70,4 @@ def format_row(row: Row, comparisons: Sequence[Comparison]) -> str:
 
 def format_outcome(outcome: Outcome) -> str:
     cases = f"{outcome.title} ({outcome.cases})" if outcome.cases > 1 else outcome.title
-    return f"  {cases:<26}{outcome.direction}  {outcome.label:<32}{outcome.ratio:.3f}"
+    return f"  {cases:<33}{outcome.direction}  {outcome.label:<46} {outcome.ratio:.3f}"

@@ -26,6 +26,7 @@ def conflicts(solution: Solution) -> Conflicts:
     problem, totals = solution.problem, (ctypes.c_ulong * 4)()
     shapes = [(1, tokens, 1, problem.head_dim) for tokens in (solution.tile_queries, *[solution.tile_keys] * 2)]
     q, k, v = (torch.randn(shape, dtype=torch.bfloat16, requires_grad=problem.op == "bwd") for shape in shapes)
+    v = (k if problem.shared_values else v)[..., : problem.value_dim]
     count_banks = simulator.runtime().flash_ck_count_banks
 
     def chooser(solutions: list[Solution]) -> Solution:
