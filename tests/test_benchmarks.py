@@ -86,9 +86,8 @@ def test_flash_attention_3_is_given_each_layout_as_varlen(tmp_path, monkeypatch)
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the selftest would pass")
 def test_without_a_suite_the_report_holds_the_selftest_and_every_suite(tmp_path):
-    status = main(
-        ["--tiny", "-k", "d64-1k-full|mixed|fixed|d96|prefix", "-c", "ck,mask_mod", "-o", str(tmp_path / "report.json")]
-    )
+    one_of_each = "d64-1k-full|mixed|fixed|d96|prefix|d512-vae|vmap"
+    status = main(["--tiny", "-k", one_of_each, "-c", "ck,mask_mod", "-o", str(tmp_path / "report.json")])
     found = json.loads((tmp_path / "report.json").read_text())
     assert list(found["suites"]) == list(SUITES)
     assert (status, found["selftest"]["passed"]) == (1, False) and "no GPU" in found["selftest"]["output"][-1]
