@@ -18,7 +18,7 @@ NVIDIA = Tables(
             64,
             _streamed(queries=16, keys=32, waves=1, suits=DECODE),
             _streamed(queries=64, keys=32, occupancy=2, suits=SHORT),
-            _streamed(queries=128, keys=32, occupancy=2, suits=PLAIN),
+            _streamed(queries=128, keys=64, occupancy=2, suits=PLAIN),
             _streamed(queries=64, keys=32, occupancy=2),
         ),
         tier(
@@ -43,7 +43,7 @@ NVIDIA = Tables(
     backward=(
         tier(
             64,
-            _streamed(queries=32, keys=128, occupancy=2, shared_kib=113, suits=PLAIN),
+            _streamed(queries=64, keys=128, waves=8, shared_kib=162, suits=PLAIN),  # 32 keys a wave spill
             _streamed(queries=32, keys=64, occupancy=2),
         ),
         tier(
