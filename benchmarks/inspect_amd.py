@@ -48,8 +48,8 @@ _LARGE_REGISTER_FILES = ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201")
 
 
 def solutions(target: str, name: str, head_dim: int, feature: str = "plain") -> list[Solution]:
-    problem = Problem(dtype="bfloat16", seqlen_k=8192, **{"head_dim": head_dim} | PASSES[name], **FEATURES[feature])
-    return problem.solutions(target)
+    given: dict[str, Any] = {"head_dim": head_dim, **PASSES[name], **FEATURES[feature]}
+    return Problem(dtype="bfloat16", seqlen_k=8192, **given).solutions(target)
 
 
 def _block_waves(solution: Solution) -> int:

@@ -178,3 +178,19 @@ def test_gradients_within_a_dual_level_have_no_tangent_of_zero():
 def test_what_has_no_tangent_is_refused(limit, function):
     with pytest.raises(NotImplementedError, match=f"flash_ck has no forward-mode.*{limit}"):
         by_jvp(function, *randn(2, 1, 5, 3, 4))
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_an_exported_program_refuses_tangents_and_runs_beside_them(trained):
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return flash_ck.flash_attn_func(x, x, x)
+
+    x = torch.randn(1, 5, 2, 8, requires_grad=trained)
+    program, fixed = torch.export.export(Attend(), (x,)).module(), x.detach()
+    with pytest.raises(NotImplementedError, match="flash_ck has no forward-mode"):
+        torch.func.jvp(program, (x,), (fixed,))
+    with forward_ad.dual_level():
+        with pytest.raises(NotImplementedError, match="flash_ck has no forward-mode"):
+            program(forward_ad.make_dual(x, fixed))
+        assert torch.equal(program(fixed), Attend()(fixed))

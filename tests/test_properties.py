@@ -280,7 +280,7 @@ def test_the_guards_notice_one_workspace_overrunning_into_the_next(backend, monk
     monkeypatch.setattr(device, "_allocate", allocate)
     guarded = Guarded(kernels.Kernels(device), backend.device, {})
     monkeypatch.setattr(flash_ck.backends, "select", lambda _: guarded)
-    q = torch.randn(1, 130, 2, 64, dtype=torch.bfloat16, requires_grad=True)
+    q = torch.randn(1, 260, 1, 64, dtype=torch.bfloat16, requires_grad=True)  # too long for one launch
     with pytest.raises(AssertionError, match="overrun"):
         flash_ck.flash_attn_func(q, q, q).sum().backward()
     assert len(sizes) >= 2  # the statistics and the sums of dq, at least

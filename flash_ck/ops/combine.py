@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from flash_ck import backends
+from flash_ck.ops import derivatives
 
 
 def _allocate(out_partial: Tensor, lse_partial: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,3 +19,4 @@ def combine(out_partial: Tensor, lse_partial: Tensor) -> tuple[Tensor, Tensor]:
 
 
 combine.register_fake(_allocate)
+derivatives.guard(combine)

@@ -5,10 +5,14 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch._library.autograd import make_autograd_impl
 from torch.autograd import Function, forward_ad
+from torch.library import CustomOpDef
+from torch.utils._pytree import tree_leaves
 
 _NO_SECOND = "flash_ck has no second derivative of attention"
 _THROUGH_TANGENT = f"{_NO_SECOND}, and so no gradient through a tangent: detach the tangent"
+_LIBRARY = torch.library.Library("flash_ck", "FRAGMENT")
 
 Untraced = TypeVar("Untraced", bound=Callable[..., Any])
 UNTRACED: list[Callable[..., Any]] = []
@@ -62,6 +66,23 @@ class _NoTangents(Transformable):
 def refuse_tangents(values: Any) -> None:
     if forward_ad._current_level >= 0:
         apply(_NoTangents, *[x for x in values if isinstance(x, Tensor)])
+
+
+def guard(op: CustomOpDef) -> None:
+    """Has the op itself refuse tangents, for an exported program, which calls it directly."""
+    below = make_autograd_impl(op._opoverload, op)
+
+    def at_autograd(keyset: torch.DispatchKeySet, *values: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            tensors = [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+            if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+                raise NotImplementedError(
+                    "flash_ck has no forward-mode derivative (jvp) of an exported program: differentiate its module"
+                )
+        return below(keyset, *values)
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        _LIBRARY.impl(op._opoverload, at_autograd, key, with_keyset=True)
 
 
 @torch.library.custom_op("flash_ck::unless_tangent_has_gradient", mutates_args=())

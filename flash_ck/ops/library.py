@@ -60,6 +60,7 @@ class Op:
         real, fake = self._flat(real, checks_sizes=True), self._flat(fake, checks_sizes=False)
         self.op = torch.library.custom_op(name, real, mutates_args=mutates, schema=schema)
         self.op.register_fake(fake)
+        derivatives.guard(self.op)
         if mutates:
             rule = views.define_twin(name, parameters, returns, real, fake)
             self.op.register_torch_dispatch(FunctionalTensorMode, rule)
