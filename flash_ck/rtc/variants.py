@@ -14,7 +14,7 @@ from flash_ck.rtc.toolchain.kernel import Kernel
 _LENGTHS = tuple(2**power for power in range(16))
 _WHOLE_KEYS = 2 * SHORT_KEYS  # the most that a backward pass of one launch is made for
 _SHORT_LENGTHS = (*range(16, SHORT_KEYS + 1, 16), _WHOLE_KEYS)
-LOWER_TILES = (192, 128)  # the rows that a small call may be limited to
+_MOST_ROWS = (128, 192, 0)  # that a call's amount of work may limit a tile to
 
 
 def packed_heads(problem: Problem, group: int) -> int:
@@ -51,6 +51,14 @@ def launched_by(solution: Solution[Problem]) -> tuple[Kernel, ...]:
     return (*solution.kernels, *merge, *([solution._lister] if problem._listed else []))
 
 
+def at_any_height(problem: Problem) -> Iterator[Problem]:
+    """What a forward call could be with more work or less, causal or not."""
+    for causal, rows in itertools.product(
+        (problem.causal, not problem.causal), (0,) if problem._listed else _MOST_ROWS
+    ):
+        yield replace(problem, causal=causal, _most_rows=rows)
+
+
 def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTHS) -> Iterator[Problem]:
     """What the same call could be at other lengths and batch sizes, with so many query heads for each KV head."""
     backward, forward = problem.op == "bwd", problem.op in ("fwd", "splitkv")
@@ -60,7 +68,8 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
     # An axis that a bias is broadcast along may have the size 1.
     gradients = ("stored", "summed") if problem.bias_gradient else (None,)
     walks = (True, False) if is_masked(problem) and not problem.indexed else (False,)
-    rarer: list[Problem] = []  # they come last, since few programs need them
+    heights: list[Problem] = []
+    short: list[Problem] = []  # they come last, since few programs need them
     forms = itertools.product(lengths, splits, biases, masks, gradients, walks)
     for length, split, aligned_bias, aligned_mask, gradient, listed in forms:
         variant = replace(
@@ -75,8 +84,8 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
         )
         variant = replace(variant, packed_heads=packed_heads(variant, group), _short=False, _most_rows=0)
         yield variant
-        if forward and not listed:
-            rarer += (replace(variant, _most_rows=rows) for rows in LOWER_TILES)
+        if forward:
+            heights += at_any_height(variant)
         if not listed and variant.op != "splitkv" and not (problem.page_size or problem.indexed):
-            rarer += (replace(variant, seqlen_k=keys, _short=True) for keys in _SHORT_LENGTHS)
-    yield from rarer
+            short += (replace(variant, seqlen_k=keys, _short=True) for keys in _SHORT_LENGTHS)
+    yield from heights + short

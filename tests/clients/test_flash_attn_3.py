@@ -248,6 +248,14 @@ def test_combine(cpu, fa3, fills):
         fa3.flash_attn_combine(partial[0], partial[1].mT)
 
 
+def test_combine_takes_more_parts_than_one_merge(cpu, fa3):
+    q, k, v = cpu.qkv(1, 2, 133, 1, d=8)
+    parts = [reference.attention(q, k[:, n : n + 1], v[:, n : n + 1], torch.float32) for n in range(133)]
+    partial = torch.stack([part.out for part in parts]), torch.stack([part.lse.mT for part in parts])
+    out, lse = fa3.flash_attn_combine(*partial, out_dtype=torch.bfloat16)
+    verify_result(cpu, out, lse.mT, q, k, v)
+
+
 INDEX = torch.zeros(1, dtype=torch.int32)
 TABLE = torch.ones(8, 4, dtype=torch.bfloat16)
 

@@ -21,7 +21,7 @@ FORWARD, BACKWARD, BACKWARD_TILES = "portable/forward.h", "portable/backward.h",
 FAULTS = {
     "no barrier after a tile is read": ("gfx942", FORWARD, "if constexpr (kStages == 1) block_sync();"),
     "no wait for a load into LDS": ("gfx950", FORWARD, "if constexpr (Config::kAsync) async_wait<kAhead - 1>();"),
-    "no barrier before dS is read": ("gfx1100", BACKWARD, "block_sync();"),
+    "no barrier before dS is read": ("gfx1100", BACKWARD, "block_sync();", "", "if constexpr (kSlices > 1) {"),
     "no wait for cp.async": ("sm_80", BACKWARD_TILES, "if constexpr (Config::kAsync) async_wait<0>();"),
     "no wait for the next stage": ("gfx950", "cdna/forward.h", "async_wait<0>()", "", "void fetch() {"),
     "no barrier before the next queries are read": ("gfx942", "cdna/backward.h", "block_sync();"),

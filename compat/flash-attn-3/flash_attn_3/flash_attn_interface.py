@@ -15,6 +15,7 @@ from flash_ck import checks
 from flash_ck.call import DENSE
 from flash_ck.checks import Descale, Window
 from flash_ck.interface.dispatch import unpack
+from flash_ck.limits import MAX_SPLITS
 
 __all__ = [
     "_flash_attn_backward",
@@ -179,7 +180,11 @@ def flash_attn_combine(
     dtype = out_partial.dtype if out_dtype is None else out_dtype
     if out is not None:
         checks.shaped("out", out, (dtype,), out_partial.device, shape[1:])
-    merged, lse = flash_ck.flash_attn_combine(out_partial, lse_partial.mT)
+    lse_partial = lse_partial.mT
+    if MAX_SPLITS < shape[0] <= MAX_SPLITS**2:  # FlashAttention-3 takes more parts than one merge does
+        groups = map(flash_ck.flash_attn_combine, out_partial.split(MAX_SPLITS), lse_partial.split(MAX_SPLITS))
+        out_partial, lse_partial = map(torch.stack, zip(*groups, strict=True))
+    merged, lse = flash_ck.flash_attn_combine(out_partial, lse_partial)
     return merged.to(dtype) if out is None else out.copy_(merged), lse.mT
 
 

@@ -100,8 +100,7 @@ class Catalogue:
 
     def load(self, solution: Solution) -> Loaded:
         if _loads_every_height and solution._pipeline.persistent and not solution._tiling.few_queries:
-            for rows in (0, *variants.LOWER_TILES):
-                problem = replace(solution.problem, _most_rows=rows)
+            for problem in variants.at_any_height(solution.problem):
                 other = replace(self._offered(problem, tuned=True)[0], problem=problem)
                 self._load(other._purpose, *variants.launched_by(other))
         return self._load(solution._purpose, *variants.launched_by(solution))
