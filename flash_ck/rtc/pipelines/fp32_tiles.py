@@ -1,4 +1,4 @@
-"""The portable pipeline's tile tables for fp32. They are chosen from the compiled code: none has been timed.
+"""The portable pipeline's tile tables for fp32. NVIDIA's first rows up to head dim 128 were timed on an H100.
 
 A row needs about the shared memory of a 16-bit one at twice its head dim.
 """

@@ -1,4 +1,4 @@
-"""Tile tables for the JVP. They are chosen from the compiled code: none has been timed.
+"""Tile tables for the JVP. They are chosen from the compiled code, and not by timing one against another.
 
 Everything comes in pairs here, so a row needs the registers and shared memory of a forward pass at twice its head dim.
 """
