@@ -161,3 +161,19 @@ def test_nvidia_kernels_fit_and_overlap(target, feature, dims):
     binary = default_solution(target, feature, dims).compile()
     assert 0 < binary.shared_bytes <= find_target(target).shared_kib * 1024
     assert "serialized" not in binary.log  # ptxas's word for wgmma that lost its overlap
+
+
+MLA = {"head_dim": 576, "value_dim": 512, "shared_values": True, "packed_heads": 128, "seqlen_q": 1}
+WIDE = {
+    "512": {"head_dim": 512},
+    "mla": MLA | {"page_size": 64},
+    "sparse": MLA | {"indexed": True},
+    "scaled": MLA | {"indexed": True, "scaled_rows": True, "cache_dtype": "float8_e4m3fn"},
+}
+
+
+@pytest.mark.parametrize(("kind", "target"), spread(itertools.product(WIDE, ["sm_90a", "gfx942"]), default=3, ci=8))
+def test_wide_forward_kernels_need_no_scratch(kind, target):
+    require_compiler(target)
+    binary = Problem(op="fwd", dtype="bfloat16", **WIDE[kind]).solutions(target)[0].compile()
+    assert binary.scratch_bytes == 0 and "serialized" not in binary.log
