@@ -1,4 +1,4 @@
-"""Tile tables for NVIDIA. The choices were timed on an H100 or an H200; other cards take the same rows where they fit."""
+"""Tile tables for NVIDIA. They were timed on an H100 or an H200; other cards take the same rows where they fit."""
 
 from functools import partial
 from typing import Any
