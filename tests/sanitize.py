@@ -104,11 +104,12 @@ class Calls:
         rest = (None, True, (-1, -1), self.index(table))
         return (flash_ck.unified_attention(q, k, v, None, *lengths, *rest, num_splits=num_splits),)
 
-    def latent(self, page=64, table=((1, 0), (2, 3)), topk=0):
+    def latent(self, page=64, table=((1, 0), (2, 3)), topk=0, **options):
         """Absorbed MLA. Lists of keys hold values on either side of the live ones."""
         cache, lengths = self.randn(4, page, 1, 576), self.index([page + 1, 2 * page])
         indices = torch.randint(-9, 3 * page, (2, 2, topk)).int().to(self.device) if topk else None
         where = {"cache_seqlens": lengths, "block_table": self.index(table), "indices": indices}
+        where |= self.indices(options)
         return (flash_ck.flash_attn_with_kvcache(self.randn(2, 2, 5, 576), cache, cache[..., :512], **where),)
 
     def scaled_rows(self):
@@ -160,12 +161,14 @@ GOOD = {
     "pages": Calls.paged_step,
     "fp8 pages": partial(Calls.paged_step, fp8=True),
     "odd pages": partial(Calls.paged_step, page=17, cache_seqlens=(7, 48)),
+    "padded pages": partial(Calls.paged_step, block_table=((1, -1, BIG), (-1, 2, 3)), cache_leftpad=[7, 21]),
     "unified": Calls.unified,
     "split unified": partial(Calls.unified, num_splits=2),
     "tall": partial(Calls.dense, queries=261, keys=400, kv_heads=HEADS, num_splits=1),
     "head dim 512": partial(Calls.dense, queries=75, keys=77, d=512, causal=True),
     "latent": Calls.latent,
     "latent in odd pages": partial(Calls.latent, page=35),
+    "latent in padded pages": partial(Calls.latent, cache_leftpad=[9, 128]),
     "chosen keys": partial(Calls.latent, topk=70),
     "chosen keys of ordinary heads": partial(Calls.step, indices=[[[-1, 5, 202, BIG, 203]] * 3] * 2),
     "scaled rows": Calls.scaled_rows,
@@ -193,6 +196,8 @@ GARBAGE = {
     "wild cache lengths": partial(Calls.step, cache_seqlens=(-9, BIG)),
     "wild entries": partial(Calls.step, cache_batch_idx=[-1, 2], cache_leftpad=[-9, BIG]),
     "wild pages": partial(Calls.paged_step, cache_seqlens=(40, BIG), block_table=((-1, 4, BIG), (2**30, 3, -BIG))),
+    "wild padding of pages": partial(Calls.paged_step, cache_seqlens=(BIG, 45), cache_leftpad=[BIG, -BIG]),
+    "wild padding of latent pages": partial(Calls.latent, cache_leftpad=[-9, BIG], topk=70),
     "wild latent pages": partial(Calls.latent, table=((-1, 4), (BIG, 3)), topk=70),
     "wild ragged append": partial(Calls.ragged_step, offsets=(5, -3, BIG), rotary_seqlens=(-9, BIG)),
     "wild unified": partial(Calls.unified, cu_seqlens_q=(5, -3, BIG), seqused_k=(BIG, 145)),

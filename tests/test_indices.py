@@ -44,6 +44,8 @@ CASES = [
     (step, {"cache_seqlens": [16, 16], "block_table": [[0], [1]]}),
     (step, {"cache_batch_idx": [-1, 2]}),
     (step, {"cache_leftpad": [-9, 2**30]}),
+    (step, {"cache_leftpad": [-9, 2**31 - 1], "block_table": [[0], [1]]}),
+    (step, {"block_table": [[0, -1], [2, 2]], "cache_leftpad": [16, 3], "cache_seqlens": [20, 3]}),
     (step, {"block_table": [[-1], [2]]}),
     (step, {"block_table": [[2**30, 0], [1, 0]], "cache_seqlens": [20, 3]}),
 ]

@@ -85,11 +85,12 @@ def test_cache_batch_idx(backend):
     check_step(backend, [200, 0, 77], entries=[4, 0, 2], causal=True)
 
 
+@pytest.mark.parametrize("page", [None, 48])
 @pytest.mark.parametrize("num_splits", [1, 3])
-def test_leftpad(backend, num_splits):
+def test_leftpad(backend, num_splits, page):
     """Key 0 is the first live slot, for the band, ALiBi and the bias alike."""
     options = {"alibi_slopes": backend.rand(6) / 10, "bias": backend.randn(CAPACITY), "num_splits": num_splits}
-    check_step(backend, [280, 9, 150], leftpad=[131, 9, 0], causal=True, diagonal=100, **options)
+    check_step(backend, [280, 9, 150], leftpad=[131, 9, 0], page=page, causal=True, diagonal=100, **options)
 
 
 @pytest.mark.core
@@ -100,6 +101,13 @@ def test_entries_leftpad_and_rotary_together(backend):
 @pytest.mark.parametrize("page", [1, 16, 48, 288])
 def test_append_across_pages(backend, page):
     check_step(backend, [0, 47, 200], queries=20, new=20, page=page, pairs=16, causal=True)
+
+
+@pytest.mark.core
+@pytest.mark.cdna
+@pytest.mark.parametrize("queries", [1, 140])
+def test_pages_leftpad_and_rotary_together(backend, queries):
+    check_step(backend, [148, 9], queries=queries, new=queries, leftpad=[70, 2], page=16, pairs=16, causal=True)
 
 
 @pytest.mark.parametrize("length", [None, 0, 130])

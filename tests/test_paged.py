@@ -29,6 +29,39 @@ def test_page_sizes(backend, page, unused):
     verify(backend, *backend.qkv(3, 2, 300, 4, 2), attend, train=(), seqused_k=backend.index([17, 0, 300]), causal=True)
 
 
+def verify_padded(backend, q, k, v, wrap=lambda attend: attend, **options):
+    """The padding ends within a page, at a page's edge, and with the last slot."""
+    attend = wrap(partial(layouts.paged, leftpad=backend.index([37, 128, 288])))
+    verify(backend, q, k, v, attend, train=(), seqused_k=backend.index([251, 17, 0]), **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{"window_size": (100, 0), "num_splits": 3}, {"attention_chunk": 50, "num_splits": 1}], ids=str
+)
+def test_leftpad(backend, options):
+    verify_padded(backend, *backend.qkv(3, 2, 288, 4, 2), **options)
+
+
+def test_leftpad_of_fp8_pages(backend):
+    q, k, v = backend.qkv(3, 2, 288, 4, 2)
+    verify_padded(backend, q, (k * 16).to(backend.fp8), (v * 8).to(backend.fp8), k_descale=1 / 16, v_descale=1 / 8)
+
+
+@core
+@pytest.mark.parametrize("topk", [0, 70])
+def test_leftpad_of_mla(backend, topk):
+    q, k, _ = backend.qkv(3, 2, 288, 16, 1, d=576)
+    indices = torch.randint(-40, 300, (3, 2, topk), device=backend.device) if topk else None
+    verify_padded(backend, q, k, k[..., :512].clone(), layouts.aliased, indices=indices, num_splits=1)
+
+
+@core
+def test_leftpad_never_takes_the_kernel_of_a_call_without_it(backend):
+    qkv = backend.qkv(3, 2, 288, 4, 2)
+    verify(backend, *qkv, layouts.paged, train=(), seqused_k=backend.index([251, 17, 0]))
+    verify_padded(backend, *qkv)
+
+
 @pytest.mark.parametrize("page", [5, 16, 128])
 def test_varlen(backend, page):
     verify_mixed(backend, partial(layouts.paged_varlen, page=page), causal=True)

@@ -99,7 +99,7 @@ def from_cache(q, k, v, seqused_k, new, rotary=None, page=None, leftpad=None, sp
     def as_cache(*tensors):
         if page:
             torch.manual_seed(0)  # the same shuffle before and after
-            *pools, options["block_table"] = layouts.paginate(*tensors, seqused_k, page)
+            *pools, options["block_table"] = layouts.paginate(*tensors, seqused_k, page, leftpad=pads)
             return pools
         index = (entries[:, None], (torch.arange(capacity) + pads[:, None]) % capacity)
         return [x.new_full((batch + spare_entries, *x.shape[1:]), math.nan).index_put(index, x) for x in tensors]

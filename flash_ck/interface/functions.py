@@ -384,7 +384,7 @@ def flash_attn_with_kvcache(
             never updated.
         cache_batch_idx: (batch,): the cache entry of each sequence.
         cache_leftpad: (batch,): the first live slot of each sequence, which is its key 0.
-        block_table: (batch, max_pages): key t of sequence n is in page block_table[n, t // page_size].
+        block_table: (batch, max_pages): slot t of sequence n is in page block_table[n, t // page_size].
         rotary_interleaved: Whether channels pair as (2n, 2n + 1), or as (n, n + rotary_dim / 2).
         num_splits: 0 chooses. With 1, a sequence's result does not depend on the rest of the batch.
         return_softmax_lse, return_lse: Either returns (out, lse).

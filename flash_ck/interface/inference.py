@@ -93,8 +93,8 @@ def _check_cache(request: Request, autocast: torch.dtype | None) -> Attention:
         batch = checks.sequence_count("cu_seqlens_q", request.cu_seqlens_q, q.device)
     entries, capacity, _, _ = checks.axes("k_cache", k_cache, DENSE if block_table is None else PAGED)
     if block_table is not None:
-        if request.cache_batch_idx is not None or request.leftpad_k is not None:
-            raise ValueError("cache_batch_idx and cache_leftpad must be None with block_table")
+        if request.cache_batch_idx is not None:
+            raise ValueError("cache_batch_idx must be None with block_table")
         capacity *= checks.axes("block_table", block_table, ("batch", "max_pages"))[1]
     elif request.cache_batch_idx is None and entries > batch and checks.axes("v_cache", v_cache, DENSE)[0] == entries:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]

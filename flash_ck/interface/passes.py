@@ -33,8 +33,6 @@ def call_of(
 ) -> Attention:
     """Checked, but with no seed for dropout yet. Autocast does not apply, so both passes see the same dtypes."""
     dropout_p, scale, causal, left, right, softcap, alibi_slopes = options
-    if leftpad_k is not None and block_table is not None:
-        raise ValueError("leftpad_k must be None with block_table")
     cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = lengths or (None, None, 0, 0)
     request = Request(
         "varlen" if lengths else "dense", q, k, v, scale, causal, (left, right), softcap, alibi_slopes, dropout_p,

@@ -99,12 +99,14 @@ def _check_keys(call: Attention, appended: Tensor | int) -> Tensor:
         name = "seqused_k or cache_seqlens" if call.cu_seqlens_k is None else "seqused_k"
         meaning = "the capacity less the new keys" if torch.as_tensor(appended).any() else "the sequence's slots"
         ends = _within(name, call.seqused_k, ends - appended, meaning) + appended
+    starts = torch.zeros_like(ends)
     if call.leftpad_k is not None:
-        _within("cache_leftpad", call.leftpad_k, ends - appended, "cache_seqlens")
+        starts = _within("cache_leftpad", call.leftpad_k, ends - appended, "cache_seqlens")
     if call.cache_batch_idx is not None:
         _within("cache_batch_idx", call.cache_batch_idx, len(call.k) - 1, "the last entry of the cache")
     if call.block_table is not None:
         table = call.block_table.cpu()
-        live = torch.arange(table.shape[1], device="cpu") * call.k.shape[1] < ends[:, None]
+        edges = torch.arange(table.shape[1] + 1, device="cpu") * call.k.shape[1]
+        live = edges.clamp(starts[:, None], ends[:, None]).diff() > 0
         _within("block_table", table * live, torch.where(live, len(call.k) - 1, 0), "the last page")
     return ends

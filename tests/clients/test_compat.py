@@ -121,11 +121,14 @@ def test_a_bad_out_is_refused_before_the_cache_is_written(backend, flash_attn):
     assert torch.equal(k, before)
 
 
-def test_left_padding_of_packed_keys(backend, flash_attn):
+@pytest.mark.parametrize("paged", [False, True])
+def test_left_padding_of_packed_keys(backend, flash_attn, paged):
     q, k, v = backend.qkv(2, 20, 40)
     lengths = (backend.index([0, 20, 40]), backend.index([0, 40, 80]), 20, 40)
     options = {"leftpad_k": backend.index([5, 5]), "seqused_k": backend.index([30, 38])}
-    tokens = (x.flatten(0, 1) for x in (q, k, v))
+    tokens = [x.flatten(0, 1) for x in (q, k, v)]
+    if paged:
+        *tokens[1:], options["block_table"] = layouts.paginate(k, v, options["seqused_k"], 16)
     out, lse, _, _ = flash_attn.flash_attn_interface._flash_attn_varlen_forward(
         *tokens, *lengths, 0, None, True, **options
     )

@@ -153,7 +153,9 @@ def test_a_step_that_rotates_and_appends(cpu, fa3, chunk, private):
 
 
 @pytest.mark.parametrize("chunk", [0, CHUNK])
-@pytest.mark.parametrize("cache", ["paged", "indexed pages", "indexed", "in order", "one length", "full"])
+@pytest.mark.parametrize(
+    "cache", ["paged", "indexed pages", "padded pages", "indexed", "in order", "one length", "full"]
+)
 @pytest.mark.parametrize("ragged", [False, True])
 def test_caches(cpu, fa3, chunk, cache, ragged):
     q, k, v = cpu.qkv(3, 30, 64, 4, 2)
@@ -165,6 +167,11 @@ def test_caches(cpu, fa3, chunk, cache, ragged):
     elif cache == "indexed pages":
         *caches, table = layouts.paginate(k, v, seqlens_k, 16)
         arguments |= {"page_table": table[[1, 1, 2, 0]], "cache_batch_idx": cpu.index([3, 0, 2])}
+    elif cache == "padded pages":
+        pads = cpu.index([20, 3, 0])
+        *caches, table = layouts.paginate(k, v, seqlens_k, 16, leftpad=pads)
+        arguments = {"page_table": table.flip(0), "cache_batch_idx": cpu.index([2, 1, 0])}
+        arguments |= {"cache_seqlens": seqlens_k + pads, "cache_leftpad": pads}
     elif cache == "indexed":
         caches, arguments["cache_batch_idx"] = (k.flip(0), v.flip(0)), cpu.index([2, 1, 0])
     if ragged:
@@ -267,7 +274,7 @@ TABLE = torch.ones(8, 4, dtype=torch.bfloat16)
         ("sm_margin", {"sm_margin": -8}),
         ("cu_seqlens_k_new", {"cu_seqlens_k_new": INDEX}),
         ("rotary_seqlens", {"rotary_seqlens": INDEX + 8, "rotary_cos": TABLE, "rotary_sin": TABLE}),
-        ("cache_batch_idx and cache_leftpad", {"page_table": INDEX[None], "cache_leftpad": INDEX}),
+        ("cache_leftpad", {"page_table": INDEX[None], "cache_leftpad": INDEX + 4}),
         ("block_table", {"page_table": INDEX[None], "cache_batch_idx": INDEX + 1}),
         ("attention_chunk", {"attention_chunk": -1}),
         ("cache_seqlens", {"attention_chunk": 4, "cache_seqlens": INDEX.expand(2)}),

@@ -84,27 +84,35 @@ def varlen(q, k, v, seqused_q, seqused_k, max_seqlens=None, **options):
     return unpack(*results, q, seqused_q)
 
 
-def paginate(k, v, lengths, page, unused=(-1, 2**30)):
-    """Shuffled pools with NaN in every dead slot, and a table whose entries past each length hold garbage."""
+def paginate(k, v, lengths, page, unused=(-1, 2**30), leftpad=None):
+    """Shuffled pools with NaN in every dead slot, and a table whose entries for no live key hold garbage.
+
+    `leftpad` puts so many dead slots before each sequence's keys, within k's capacity.
+    """
     batch, width = len(k), -(-k.shape[1] // page)
+    pads = torch.zeros_like(lengths) if leftpad is None else leftpad
     table = torch.randperm(batch * width + 2, device=k.device)[: batch * width].view(batch, width)
     entry, token = live_tokens(k, lengths).nonzero(as_tuple=True)
+    slot = token + pads[entry]
 
     def pool_of(x):
         pool = torch.full((batch * width + 2, page, *x.shape[2:]), math.nan, device=x.device)
-        pool[table[entry, token // page], token % page] = x.float()[entry, token]
+        pool[table[entry, slot // page], slot % page] = x.float()[entry, token]
         return pool.to(x.dtype)
 
     if unused:
         table = F.pad(table, (0, len(unused)))
         columns = torch.arange(table.shape[1], device=k.device)
-        table = table.where(columns * page < lengths[:, None], table.new_tensor(unused)[columns % len(unused)])
+        live = torch.zeros_like(table, dtype=torch.bool)
+        live[entry, slot // page] = True
+        table = table.where(live, table.new_tensor(unused)[columns % len(unused)])
     return *_alike(k, v, pool_of), table.to(lengths.dtype)
 
 
-def paged(q, k, v, seqused_k, page=16, unused=(-1, 2**30), **options):
-    k, v, table = paginate(k, v, seqused_k, page, unused)
-    return cached(q, k, v, seqused_k, block_table=table, **options)
+def paged(q, k, v, seqused_k, page=16, unused=(-1, 2**30), leftpad=None, **options):
+    k, v, table = paginate(k, v, seqused_k, page, unused, leftpad)
+    ends = seqused_k if leftpad is None else seqused_k + leftpad
+    return cached(q, k, v, ends, block_table=table, cache_leftpad=leftpad, **options)
 
 
 def ragged(q, k, v, seqused_q, seqused_k, page=None, **options):

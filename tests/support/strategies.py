@@ -174,10 +174,10 @@ def _where(draw, family, layout, keys, key_lengths, any_page):
     if layout in ("cached", "paged"):
         where["new"] = draw(st.just(0) | st.integers(0, min(key_lengths)))
         where["rotary"] = family.rotary
-    if layout == "cached":
-        where["spare_entries"] = draw(st.integers(0, 2))
         if draw(st.booleans()):
             where["leftpad"] = [draw(lengths(0, keys - length)) for length in key_lengths]
+    if layout == "cached":
+        where["spare_entries"] = draw(st.integers(0, 2))
     return where
 
 

@@ -55,19 +55,23 @@ DEVICE Span find_span(const Sequences& side, int batch, int index) {
   return span;
 }
 
-// With pages, `entry` is a row of the block table.
+DEVICE Span without_padding(const Span& span, const Cache& cache, int index) {
+  const int padding = cache.leftpad ? clamp(cache.leftpad[index], 0, span.length) : 0;
+  return {span.entry, span.first + padding, span.capacity - padding, span.length - padding};
+}
+
+// With pages, `entry` is a row of the block table, and `first` counts slots along that row.
 template <bool kPaged>
 DEVICE Span find_keys(const Sequences& keys, const Cache& cache, int batch, int index) {
   if (index < 0 || index >= batch) return kPaged ? Span{} : find_span(keys, batch, index);
   if constexpr (kPaged) {
     const int most =
         keys.offsets ? clamp<i64>(i64(keys.offsets[index + 1]) - keys.offsets[index], 0, keys.tokens) : keys.tokens;
-    return {index, 0, keys.tokens, live_length(keys, batch, index, most)};
+    return without_padding({index, 0, keys.tokens, live_length(keys, batch, index, most)}, cache, index);
   } else {
     Span span = find_span(keys, batch, index);
     if (cache.entries) span.entry = clamp(cache.entries[index], 0, cache.entry_count - 1);
-    const int padding = cache.leftpad ? clamp(cache.leftpad[index], 0, span.length) : 0;
-    return {span.entry, span.first + padding, span.capacity - padding, span.length - padding};
+    return without_padding(span, cache, index);
   }
 }
 
@@ -95,7 +99,7 @@ DEVICE PageSlot find_page(const Cache& cache, int entry, u32 key) {
 
 struct PageEntry {
   int page;
-  u32 first_token;
+  u32 first_token;  // it wraps below 0 where the page begins with padding
 };
 
 // A tile's first token, and the page of each of its runs.
@@ -109,6 +113,7 @@ struct TilePages {
 // that row no weight, and so dead memory, which may hold NaN, is never read.
 //
 // With pages, kPageRun divides their size, and so the rows of each such run need one look at the table between them.
+// Left padding would put a run across two pages, so only runs of one row may have any.
 template <class T, int kPageRun = 0>
 class TokenRows {
  public:
@@ -117,6 +122,7 @@ class TokenRows {
         token_bytes_(view.token * sizeof(T)),
         page_stride_(view.batch),
         entry_(span.entry),
+        padding_(kPageRun == 1 ? span.first : 0),
         live_(live),
         cache_(cache) {}
 
@@ -178,7 +184,7 @@ class TokenRows {
 
   DEVICE PageEntry look_up(u32 token) const {
     if constexpr (kPageRun == 0) return {};
-    const PageSlot found = find_page(cache_, entry_, token);
+    const PageSlot found = find_page(cache_, entry_, padding_ + token);
     return {found.page, token - found.slot};
   }
 
@@ -195,7 +201,7 @@ class TokenRows {
   const T* origin_;
   u32 token_bytes_;  // the host sees that it fits, so that an address is one multiply-add
   i64 page_stride_;
-  int entry_;
+  int entry_, padding_;
   Range live_;
   Cache cache_;
 };

@@ -168,6 +168,13 @@ class Catalogue:
         self._device.foresee(kernels)
 
 
+def _page_size(call: Attention) -> int:
+    """Left padding shifts the tiles against the pages. The kernels for pages of one token look up each row."""
+    if call.block_table is None:
+        return 0
+    return call.k.size(1) if call.leftpad_k is None else 1
+
+
 def _problem_of(call: Attention, fields: dict[str, Any]) -> Problem:
     fields |= Problem.score_fields(call)
     if fields["op"] != "bwd":
@@ -175,7 +182,7 @@ def _problem_of(call: Attention, fields: dict[str, Any]) -> Problem:
             "descale": any(descale is not None for descale in (call.q_descale, call.k_descale, call.v_descale)),
             "max_logits": call.max_logits,
             "sink_dtype": None if call.sink is None else call.sink.dtype,
-            "page_size": 0 if call.block_table is None else call.k.size(1),
+            "page_size": _page_size(call),
             "indexed": call.indices is not None,
             "scaled_rows": call.scaled_rows,
         }
