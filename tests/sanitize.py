@@ -86,13 +86,16 @@ class Calls:
         v = self.randn(2, KV_HEADS, 64, 203).permute(0, 3, 1, 2)
         return (flash_ck.flash_attn_func(self.randn(2, 141, HEADS, 64), self.randn(2, 203, KV_HEADS, 64), v),)
 
-    def step(self, slots=(2, 203), fp8=False, cache_seqlens=(7, 200), **options):
+    def step(self, slots=(2, 203), fp8=False, cache_seqlens=(7, 200), dtype=torch.bfloat16, **options):
         """Appends three tokens, with rotary, and attends."""
         caches = [self.randn(*slots, KV_HEADS, 64, dtype=self.fp8 if fp8 else torch.bfloat16) for _ in "kv"]
-        q, k, v = (self.randn(2, 3, heads, 64) for heads in (HEADS, KV_HEADS, KV_HEADS))
-        rotary = (self.randn(203, 16), self.randn(203, 16))
+        q, k, v = (self.randn(2, 3, heads, 64, dtype=dtype) for heads in (HEADS, KV_HEADS, KV_HEADS))
+        rotary = (self.randn(203, 16, dtype=dtype) for _ in "cs")
         options = self.indices({"cache_seqlens": list(cache_seqlens), "causal": True, "num_splits": 3, **options})
         return (flash_ck.flash_attn_with_kvcache(q, *caches, k, v, *rotary, **options),)
+
+    def all_fp8_step(self):
+        return self.step(fp8=True, dtype=self.fp8)
 
     def paged_step(self, page=16, cache_seqlens=(7, 45), block_table=((1, -1, BIG), (0, 2, 3)), **options):
         return self.step((4, page), cache_seqlens=cache_seqlens, block_table=list(block_table), **options)
@@ -158,6 +161,7 @@ GOOD = {
     "fp8": Calls.all_fp8,
     "cache": partial(Calls.step, cache_batch_idx=[0, 1], cache_leftpad=[2, 70]),
     "fp8 cache": partial(Calls.step, fp8=True),
+    "fp8 rotary": Calls.all_fp8_step,
     "pages": Calls.paged_step,
     "fp8 pages": partial(Calls.paged_step, fp8=True),
     "odd pages": partial(Calls.paged_step, page=17, cache_seqlens=(7, 48)),

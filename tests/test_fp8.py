@@ -106,6 +106,61 @@ def test_append_quantises_and_saturates(backend, rotary):
     verify_result(backend, out, lse, q.to(out.dtype), k[:, :133], v[:, :133], **options)
 
 
+@pytest.mark.parametrize(
+    ("in_fp8", "interleaved"),
+    [pytest.param("q k tables", True, marks=core), ("q k", False), ("q", True), ("q tables", False), ("k", False)],
+)
+def test_rotary_rounds_once_and_saturates(backend, in_fp8, interleaved):
+    """A new key that is already fp8 is in the cache's units, so only a wider one is divided."""
+    if "q" in in_fp8 and backend.arch not in (None, "gfx942", "gfx950", "sm_90a"):
+        pytest.skip("the target has no fp8 products")
+    largest = torch.finfo(backend.fp8).max
+
+    def as_fp8(x):
+        return x.clamp(-largest, largest).to(backend.fp8)
+
+    def stored(x, name):
+        return as_fp8(x) if name in in_fp8 else x.bfloat16()
+
+    q, new_k, new_v = (x.float() for x in backend.qkv(2, 3, 3, 4, 2))
+    k, v = map(as_fp8, backend.qkv(2, 0, 140, 2)[1:])
+    angles = backend.rand(140, 16) * 6
+    angles[130], q[0, 0, 0], new_k[0, 0, 0] = math.pi / 4, largest, largest
+    q, new_k, new_v = stored(q, "q"), stored(new_k, "k"), stored(new_v, "k")
+    tables = (stored(angles.cos(), "tables"), stored(angles.sin(), "tables"))
+    options = {"causal": True, "k_descale": 0.5, "v_descale": 0.25, "q_descale": 2.0}
+
+    positions, wanted = backend.index([[130, 131, 132]]), [k.clone(), v.clone()]
+    rotated_q, rotated_k = (reference.rotate(x, *tables, positions, interleaved).float() for x in (q, new_k))
+    for cache, new, name in zip(wanted, (rotated_k, new_v.float()), ("k_descale", "v_descale"), strict=True):
+        cache[:, 130:133] = as_fp8(new if "k" in in_fp8 else new / options[name])
+
+    new = (new_k, new_v, *tables, 130)
+    results = flash_ck.flash_attn_with_kvcache(
+        q, k, v, *new, rotary_interleaved=interleaved, return_lse=True, **options
+    )
+    assert torch.equal(k.float(), wanted[0].float()) and torch.equal(v.float(), wanted[1].float())
+    verify_result(backend, *results, stored(rotated_q, "q"), k[:, :133], v[:, :133], **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtypes"),
+    [
+        ("rotary_cos", (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e4m3fn)),
+        ("rotary_cos", (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e4m3fnuz)),
+        ("rotary_sin", (torch.float8_e4m3fn, torch.float8_e4m3fn, torch.bfloat16)),
+    ],
+)
+def test_other_rotary_tables_are_refused(name, dtypes):
+    q, cos, sin = (
+        torch.ones(shape).to(dtype) for shape, dtype in zip([(1, 1, 1, 16), (8, 4), (8, 4)], dtypes, strict=True)
+    )
+    cache = torch.zeros(1, 8, 1, 16).to(torch.float8_e4m3fn)
+    with pytest.raises(TypeError, match=f"^{name} must"):
+        flash_ck.flash_attn_with_kvcache(q, cache, cache, q, q, cos, sin, 3)
+    assert not cache.float().any()
+
+
 def test_append_copies_keys_that_are_already_fp8(backend):
     (q, k, v), descales = quantised(backend, backend.qkv(2, 1, 20), "kv")
     new_k, new_v = k[:, :1].clone(), v[:, :1].clone()

@@ -76,8 +76,8 @@ def unrotated(q, starts, capacity, options, pairs, interleaved):
     """
     pairs = min(pairs, q.shape[-1] // 2)
     turns = torch.randint(4, (capacity + q.shape[1], pairs))
-    cos, sin = (torch.tensor(values, dtype=q.dtype)[turns] for values in ([1, 0, -1, 0], [0, 1, 0, -1]))
-    options |= {"rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": interleaved}
+    cos, sin = (torch.tensor(values)[turns] for values in ([1.0, 0, -1, 0], [0.0, 1, 0, -1]))
+    options |= {"rotary_cos": cos.to(q.dtype), "rotary_sin": sin.to(q.dtype), "rotary_interleaved": interleaved}
     banded = options["causal"] or any(side is not None and side >= 0 for side in options["window_size"])
 
     def turn_back(x, advances):

@@ -13,7 +13,7 @@ def test_call(backend, name, request):
         pytest.skip("it builds many kernels, so a simulator must be asked for with --backend")
     if name in sanitize.GARBAGE and not backend.has_kernels:
         pytest.skip("the torch backend is always behind the check")
-    if name == "fp8" and backend.arch not in (None, "gfx942", "gfx950", "sm_89", "sm_90a"):
+    if name in ("fp8", "fp8 rotary") and backend.arch not in (None, "gfx942", "gfx950", "sm_89", "sm_90a"):
         pytest.skip("the target has no fp8 products")
     sanitize.run(sanitize.Calls(backend.device, backend.fp8), name)
 

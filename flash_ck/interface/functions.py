@@ -378,8 +378,9 @@ def flash_attn_with_kvcache(
         k_cache, v_cache: (entries, capacity, kv_heads, head_dim); with `block_table`, (pages, page_size, ...).
         k, v: (batch, seqlen_new, kv_heads, head_dim). On their way into an fp8 cache they are divided by the descales.
             Where v_cache is a view of k_cache's leading columns, k alone is stored, and v may be None.
-        rotary_cos, rotary_sin: (positions, rotary_dim / 2), in q's dtype. New key t is rotated at cache_seqlens + t. So
-            is query t if the call is causal or windowed; otherwise every query is rotated at cache_seqlens.
+        rotary_cos, rotary_sin: (positions, rotary_dim / 2), in q's dtype, or in 16 bits if that is fp8. New key t is
+            rotated at cache_seqlens + t. So is query t if the call is causal or windowed; otherwise every query is
+            rotated at cache_seqlens.
         cache_seqlens: An int or (batch,): where each sequence ends before the append. None is the whole cache. It is
             never updated.
         cache_batch_idx: (batch,): the cache entry of each sequence.

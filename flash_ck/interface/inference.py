@@ -125,21 +125,17 @@ def _check_append(call: Attention, k: Any, v: Any, cos: Any, sin: Any, offsets: 
     if offsets is not None:
         checks.shaped("cu_seqlens_k_new", offsets, checks.INDEX, device, (batch + 1,))
         rows = (checks.axes("k", k, VARLEN)[0], kv_heads)
-    dtypes: tuple[torch.dtype, ...] = (cache_dtype,)
-    if cache_dtype in checks.FP8:
-        dtypes += checks.HALF if q.dtype in checks.FP8 else (q.dtype,)
-    checks.shaped("k", k, dtypes, device, (*rows, head_dim))
+    dtypes = (q.dtype, *checks.HALF) if q.dtype in checks.FP8 else (q.dtype,)
+    checks.shaped("k", k, dtypes if cache_dtype == q.dtype else (cache_dtype, *dtypes), device, (*rows, head_dim))
     if v is None:
         v = k[..., :0]  # a tracer cannot tell whether the caches are one, so the op does
     else:
         checks.shaped("v", v, (k.dtype,), device, (*rows, call.v.shape[3]))
 
     if cos is not None or sin is not None:
-        if q.dtype in checks.FP8 or k.dtype in checks.FP8:
-            raise TypeError(f"rotary_cos needs q and k in 16 bits or more, got {q.dtype} and {k.dtype}")
         positions, pairs = shape = checks.axes("rotary_cos", cos, ("positions", "rotary_dim / 2"))
-        checks.tensor("rotary_cos", cos, (q.dtype,), device)
-        checks.shaped("rotary_sin", sin, (q.dtype,), device, shape)
+        checks.tensor("rotary_cos", cos, dtypes, device)
+        checks.shaped("rotary_sin", sin, (cos.dtype,), device, shape)
         least, reason = (capacity, "the cache's capacity") if starts is None else (1, "with rotary_seqlens")
         if positions < least or not 0 < 2 * pairs <= head_dim:
             limits = f"at least {least} rows ({reason}) and 1 to {head_dim // 2} columns"

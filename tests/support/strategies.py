@@ -84,7 +84,7 @@ def family(name, fp8_products):
         aligned=chance(0.5),
         broadcast=chance(0.5),
         fp8=fp8,
-        rotary=(rng.randint(1, dims[0] // 2), chance(0.5)) if use != "train" and not fp8 and chance(0.5) else None,
+        rotary=(rng.randint(1, dims[0] // 2), chance(0.5)) if use != "train" and chance(0.5) else None,
         blocks=chance(0.6),
         latent=latent,
         indexed=use != "train" and chance(0.2),

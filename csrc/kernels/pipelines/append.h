@@ -12,6 +12,7 @@ struct Append {
   using Params = AppendParams;
   using Shared = None;
   using T = typename Config::Element;
+  using Query = typename Config::QueryElement;
   using Stored = typename Config::CacheElement;
   using Angle = typename Config::Angle;
   static constexpr int kThreads = kHelperThreads, kOccupancy = 1;
@@ -41,7 +42,8 @@ struct Append {
     return (params.rotary_starts ? params.rotary_starts : params.keys.used)[sequence];
   }
 
-  static DEVICE float rotate(const Params& params, const T* row, i64 stride, int column, i64 position) {
+  template <class From>
+  static DEVICE float rotate(const Params& params, const From* row, i64 stride, int column, i64 position) {
     const int pair = Config::kInterleaved ? column / 2 : column % (kRotated / 2);
     const bool second = Config::kInterleaved ? column % 2 : column >= kRotated / 2;
     const int distance = Config::kInterleaved ? 1 : kRotated / 2;
@@ -54,16 +56,16 @@ struct Append {
     return fused(own, table(params.rotary_cos), (second ? other : -other) * table(params.rotary_sin));
   }
 
-  template <int kColumns, bool kRotates, class To>
+  template <int kColumns, bool kRotates, class From, class To>
   static DEVICE void copy(const Params& params, const View& from, Row row, To* to, i64 to_stride, i64 position,
                           float descale) {
-    const T* source = locate<const T>(from, row.entry, row.head, row.token);
+    const From* source = locate<const From>(from, row.entry, row.head, row.token);
     To held[ceil_div(kColumns, kWaveSize)];
     UNROLL
     for (int i = 0; i * kWaveSize < kColumns; ++i) {
       const int column = min(i * kWaveSize + lane_index(), kColumns - 1);
-      const T x = source[column * from.column];
-      if constexpr (kSame<To, T>)
+      const From x = source[column * from.column];
+      if constexpr (kSame<To, From>)
         held[i] = x;
       else
         held[i] = from_float<To>(to_float(x) / descale);
@@ -101,17 +103,18 @@ struct Append {
     const PageSlot where = find_slot(params, row);
     if (u32(where.page) >= u32(params.cache.entry_count)) return;
     const bool quantises = !kSame<Stored, T> && descale.data;
-    copy<kColumns, kRotates>(params, from, row, locate<Stored>(cache, where.page, row.head, where.slot), cache.column,
-                             kRotates ? rotary_start(params, row.sequence) + row.step : 0,
-                             quantises ? *locate<const float>(descale, row.sequence, row.head) : 1);
+    copy<kColumns, kRotates, T>(params, from, row, locate<Stored>(cache, where.page, row.head, where.slot),
+                                cache.column, kRotates ? rotary_start(params, row.sequence) + row.step : 0,
+                                quantises ? *locate<const float>(descale, row.sequence, row.head) : 1);
   }
 
   static DEVICE void rotate_query(const Params& params, u32 index) {
     if (index >= u32((params.query_offsets ? 1 : params.batch) * params.queries * params.heads)) return;
     const Row row = find_row(index, params.heads, params.queries, params.query_offsets, params.batch);
     const i64 position = row.sequence < 0 ? 0 : rotary_start(params, row.sequence) + params.queries_advance * row.step;
-    copy<Config::kHeadDim, true>(params, params.q, row, locate<T>(params.rotated_q, row.entry, row.head, row.token),
-                                 params.rotated_q.column, position, 1);
+    copy<Config::kHeadDim, true, Query>(params, params.q, row,
+                                        locate<Query>(params.rotated_q, row.entry, row.head, row.token),
+                                        params.rotated_q.column, position, 1);
   }
 
   static DEVICE void write_end(const Params& params, i64 sequence) {

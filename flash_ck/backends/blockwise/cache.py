@@ -10,10 +10,15 @@ def _widen(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def _rows(table: Tensor, positions: Tensor) -> Tensor:
+    stored = table.view(torch.uint8) if table.itemsize == 1 else table  # torch 2.8 cannot index fp8
+    return stored[positions].view(table.dtype)
+
+
 def _rotate(call: Append, x: Tensor, positions: Tensor) -> Tensor:
     assert call.rotary_cos is not None and call.rotary_sin is not None
     positions = positions.clamp(max=len(call.rotary_cos) - 1)  # a query that does not advance may be just past it
-    cos, sin = (_widen(table[positions])[:, None] for table in (call.rotary_cos, call.rotary_sin))
+    cos, sin = (_widen(_rows(table, positions))[:, None] for table in (call.rotary_cos, call.rotary_sin))
     pairs = cos.shape[-1]
     if call.rotary_interleaved:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
@@ -26,15 +31,17 @@ def _rotate(call: Append, x: Tensor, positions: Tensor) -> Tensor:
     return rotated
 
 
-def _stored(x: Tensor, dtype: torch.dtype, descale: Tensor | None, sequences: Tensor) -> Tensor:
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """fp8 saturates."""
     if dtype.itemsize > 1 or x.dtype == dtype:
         return x.to(dtype)
-    x = _widen(x)
-    if descale is not None:
-        descale = torch.atleast_2d(descale)
-        x = x / (descale if len(descale) == 1 else descale[sequences])[..., None]
     largest = torch.finfo(dtype).max
-    return x.clamp(-largest, largest).to(dtype)
+    return _widen(x).clamp(-largest, largest).to(dtype)
+
+
+def _divided(x: Tensor, descale: Tensor, sequences: Tensor) -> Tensor:
+    descale = torch.atleast_2d(descale)
+    return _widen(x) / (descale if len(descale) == 1 else descale[sequences])[..., None]
 
 
 def _tokens(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -66,7 +73,8 @@ def append(call: Append, rotated_q: Tensor | None) -> None:
         k = _rotate(call, k, starts[sequences] + steps)
         owners, advances = _tokens(call.q, call.cu_seqlens_q)
         positions = starts[owners] + advances * call.queries_advance
-        rotated_q.flatten(0, -3)[: len(owners)] = _rotate(call, call.q.flatten(0, -3)[: len(owners)], positions)
+        q = _rotate(call, call.q.flatten(0, -3)[: len(owners)], positions)
+        rotated_q.flatten(0, -3)[: len(owners)] = _rounded(q, rotated_q.dtype)
     if call.ends is not None:
         assert call.cache_seqlens is not None and call.cu_seqlens_k_new is not None
         call.ends.copy_(call.cache_seqlens + call.cu_seqlens_k_new.diff())
@@ -75,7 +83,9 @@ def append(call: Append, rotated_q: Tensor | None) -> None:
     kept = (entries >= 0) & (entries < len(call.k_cache))  # the kernel drops the others too
     for cache, new, descale in ((call.k_cache, k, call.k_descale), (call.v_cache, v, call.v_descale)):
         if new is not None:
-            new = _stored(new, cache.dtype, descale, sequences)
+            if descale is not None and call.k.dtype != cache.dtype:
+                new = _divided(new, descale, sequences)
+            new = _rounded(new, cache.dtype)
             if cache.itemsize == 1:  # torch 2.8 cannot index fp8
                 cache, new = cache.view(torch.uint8), new.view(torch.uint8)
             cache[entries[kept], slots[kept]] = new[kept]

@@ -118,6 +118,7 @@ class Catalogue:
             rotary_dim=0 if cos is None else 2 * cos.size(1),
             interleaved=call.rotary_interleaved,
             slot_dtype=None if slots is None else dtype_name(slots.dtype),
+            query_dtype=None if cos is None or call.q is None else dtype_name(call.q.dtype),
         )
         return self._load("an append to a cache", kernel)
 

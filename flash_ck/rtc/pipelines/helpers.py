@@ -71,14 +71,21 @@ def append(
     rotary_dim: int,
     interleaved: bool,
     slot_dtype: object = None,
+    query_dtype: object = None,
 ) -> Kernel:
-    """With a `value_dim` of 0, it stores keys alone."""
+    """With a `value_dim` of 0, it stores keys alone. `dtype` is that of the new keys, and by default the queries'."""
     return instantiate(
         "Append",
         "pipelines/append.h",
         threads=THREADS,
         params="AppendParams",
-        types={"Element": dtype, "CacheElement": cache_dtype, "Angle": angle_dtype, "Slot": slot_dtype},
+        types={
+            "Element": dtype,
+            "QueryElement": query_dtype or dtype,
+            "CacheElement": cache_dtype,
+            "Angle": angle_dtype,
+            "Slot": slot_dtype,
+        },
         values={
             "kHeadDim": head_dim,
             "kValueDim": value_dim,
