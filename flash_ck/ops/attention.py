@@ -64,7 +64,7 @@ def run_forward(
     if into is not None:
         overlap.check_written("out", into, call)
     out, lse, random_bytes = _allocate_forward(call, deterministic, with_random_bytes, with_remainder, into)
-    backends.select(call.q).forward(chunks.as_mask(call) if call.attention_chunk else call, out, lse, random_bytes)
+    backends.select(call.q).forward(chunks.as_mask(call), out, lse, random_bytes)
     return out, lse, random_bytes
 
 
@@ -74,7 +74,7 @@ def run_for_out(call: Attention, into: Tensor | None = None) -> Tensor:
     if into is not None:
         overlap.check_written("out", into, call)
     out = _allocate_out(call.q, call.v) if into is None else into
-    backends.select(call.q).forward(chunks.as_mask(call) if call.attention_chunk else call, out, None, None)
+    backends.select(call.q).forward(chunks.as_mask(call), out, None, None)
     return out
 
 
@@ -142,8 +142,7 @@ def run_append_forward(
     backend.append(append, rotated_q)
     if ends is not None:
         call = replaced(call, seqused_k=ends)
-    if call.attention_chunk:
-        call = chunks.as_mask(call)
+    call = chunks.as_mask(call)
     backend.forward(call if rotated_q is None else Attention(rotated_q, *call[1:]), out, lse, None)
     return out, lse
 
@@ -199,7 +198,7 @@ def run_backward(
         if not dcaptured:
             raise ValueError("mods must ask for no gradients in this op")
     gradients = Gradients(out, lse, dout, dlse, dq, dk, dv, dbias, delta, deterministic, dcaptured)
-    backends.select(call.q).backward(chunks.as_mask(call) if call.attention_chunk else call, gradients)
+    backends.select(call.q).backward(chunks.as_mask(call), gradients)
     return dq, dk, dv, dbias, delta
 
 
@@ -268,8 +267,7 @@ def _run_jvp(call: Attention, *tangents: Tensor | None) -> tuple[Tensor, Tensor,
     bounds.check_values(call)
     out, lse, dout, dlse = _allocate_jvp(call, *tangents)
     dq, dk, dv, dbias, dsink = tangents
-    masked = chunks.as_mask(call) if call.attention_chunk else call
-    backends.select(call.q).jvp(masked, out, lse, Tangents(dq, dk, dv, dbias, dout, dlse))
+    backends.select(call.q).jvp(chunks.as_mask(call), out, lse, Tangents(dq, dk, dv, dbias, dout, dlse))
     if dsink is not None and call.sink is not None:
         by_sink = softmax_share(call.sink[:, None], lse[0], lse[1]) * dsink[:, None]
         dlse += by_sink

@@ -9,6 +9,8 @@ from flash_ck.mods import program
 
 def as_mask(call: Attention) -> Attention:
     """The same call, in the terms that a backend takes."""
+    if not call.attention_chunk:
+        return call
     offsets = _diagonals(call)
     if isinstance(offsets, Tensor):
         captured = [*call.captured, offsets.int()]
