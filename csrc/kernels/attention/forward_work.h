@@ -63,7 +63,7 @@ struct ForwardWork {
     if (Config::kFewQueries && !alike && (one_tile || !params.queries.offsets) && params.keys.used)
       item.sequence =
           longest_first(params.batch, item.sequence, item.sequence, [&](int i) { return params.keys.used[i]; });
-    work.sequence = find_sequence<Config::kPaged>(params, item.sequence);
+    work.sequence = find_sequence<Config::kPaged, Config::kPaddedPages>(params, item.sequence);
     work.band = Band::of(params, work.sequence);
     work.head = item.head % head_groups * Config::kPackedHeads;
     work.kv_head = u32(work.head) / (u32(params.heads) / params.kv_heads);

@@ -61,13 +61,14 @@ DEVICE Span without_padding(const Span& span, const Cache& cache, int index) {
 }
 
 // With pages, `entry` is a row of the block table, and `first` counts slots along that row.
-template <bool kPaged>
+template <bool kPaged, bool kPaddedPages>
 DEVICE Span find_keys(const Sequences& keys, const Cache& cache, int batch, int index) {
   if (index < 0 || index >= batch) return kPaged ? Span{} : find_span(keys, batch, index);
   if constexpr (kPaged) {
     const int most =
         keys.offsets ? clamp<i64>(i64(keys.offsets[index + 1]) - keys.offsets[index], 0, keys.tokens) : keys.tokens;
-    return without_padding({index, 0, keys.tokens, live_length(keys, batch, index, most)}, cache, index);
+    const Span span{index, 0, keys.tokens, live_length(keys, batch, index, most)};
+    return kPaddedPages ? without_padding(span, cache, index) : span;
   } else {
     Span span = find_span(keys, batch, index);
     if (cache.entries) span.entry = clamp(cache.entries[index], 0, cache.entry_count - 1);
@@ -80,10 +81,10 @@ struct Sequence {
   Span queries, keys;
 };
 
-template <bool kPaged>
+template <bool kPaged, bool kPaddedPages = true>
 DEVICE Sequence find_sequence(const AttentionParams& params, int index) {
   return {clamp(index, 0, params.batch - 1), find_span(params.queries, params.batch, index),
-          find_keys<kPaged>(params.keys, params.cache, params.batch, index)};
+          find_keys<kPaged, kPaddedPages>(params.keys, params.cache, params.batch, index)};
 }
 
 // The page that holds a key, as the table gives it, and the key's slot there.

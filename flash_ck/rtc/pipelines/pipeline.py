@@ -73,6 +73,7 @@ class Pipeline(ABC):
                 "kSplit": partial,
                 "kFewQueries": tiling.few_queries,
                 "kPaged": problem.page_size > 0,
+                "kPaddedPages": problem.page_size == 1,  # any call with left padding asks for this size
                 "kIndexed": problem.indexed,
                 "kSharedValues": problem.shared_values,
                 "kScaledRows": problem.scaled_rows,
