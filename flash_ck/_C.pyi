@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from torch import Tensor
 
 COUNTER_SLOTS: int
 HELPER_THREADS: int
+PREPARING_WAVES: int
 COMBINE_COLUMNS: int
 SHORT_KEYS: int
 NARROW_HEAD_DIM: int
@@ -80,6 +81,7 @@ class Tiles:
         folds_statistics: bool,
         deterministic: bool,
         whole: bool,
+        bias_block: int,
         listing: Listing | None,
         **tensor_boxes: Sequence[int],
     ) -> None: ...
@@ -103,10 +105,14 @@ def load_bytes(rows: Tensor, /) -> int:
 def is_column_major(values: Tensor, /) -> bool: ...
 
 class Gpu:
-    def __init__(self, units: int, wave_size: int, xcds: int, l2_bytes: int, max_grid_threads: int) -> None: ...
+    def __init__(
+        self, units: int, wave_size: int, xcds: int, l2_bytes: int, max_grid_threads: int, bytes_per_clock: float
+    ) -> None: ...
+
+_Loaded: TypeAlias = dict[str, tuple[Kernel, int]]  # by role, with the threads of their blocks
 
 class Catalogue(Protocol):
-    """What a launcher asks once for each kind of call. A kernel comes with the threads of its blocks."""
+    """What a launcher asks once for each kind of call."""
 
     records: list[list[Any]]  # each of which receives every solution that is launched
 
@@ -116,12 +122,11 @@ class Catalogue(Protocol):
         """A solution. `fields` are those of its Problem that follow from lengths and layouts."""
     def allows_tf32(self) -> bool:
         """This alone is asked at every call, if it is in fp32."""
-    def load(self, solution: Any, /) -> list[tuple[Kernel, int]]: ...
-    def append(self, call: Any, /) -> list[tuple[Kernel, int]]: ...
-    def combine(self, out: Tensor, /) -> list[tuple[Kernel, int]]: ...
-    def block_table(self) -> list[tuple[Kernel, int]]: ...
-    def fill_scores(self, out: Tensor, /) -> list[tuple[Kernel, int]]: ...
-    def random_bytes(self) -> list[tuple[Kernel, int]]: ...
+    def load(self, solution: Any, /) -> _Loaded: ...
+    def append(self, call: Any, /) -> _Loaded: ...
+    def combine(self, out: Tensor, /) -> _Loaded: ...
+    def block_table(self) -> _Loaded: ...
+    def random_bytes(self) -> _Loaded: ...
 
 class Launcher:
     """The methods of `backends.protocol.Backend`, for any thread. Each tells whether it ran.
@@ -148,14 +153,12 @@ class Launcher:
         as_it_is: bool,
         /,
     ) -> bool: ...
-    def backward(self, call: Any, gradients: Any, as_it_is: bool, sums_dbias: bool, /) -> bool: ...
+    def backward(self, call: Any, gradients: Any, as_it_is: bool, /) -> bool: ...
     def jvp(self, call: Any, out: Tensor, lse: Tensor, tangents: Any, /) -> None:
         """Takes all of them as they are."""
     def append(self, call: Any, rotated_q: Tensor | None, /) -> bool: ...
     def combine(self, out_partial: Tensor, lse_partial: Tensor, out: Tensor, lse: Tensor, /) -> None: ...
     def block_table(self, lists: Sequence[tuple[Tensor, Tensor]], table: Tensor, /) -> None: ...
-    def fill_scores(self, out: Tensor, sums: Tensor | None, /) -> None:
-        """Rounds fp32 sums of its shape into a tensor that is shaped like a bias, or clears it."""
 
 def forget_choices() -> None:
     """Has every launcher ask its catalogue again."""

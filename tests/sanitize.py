@@ -53,9 +53,29 @@ class Calls:
         received = (self.randn(*out.shape, dtype=out.dtype), self.randn(*lse.shape, dtype=torch.float32))
         return out, *torch.autograd.grad((out, lse), leaves, received)
 
-    def dense(self, queries=141, keys=203, kv_heads=KV_HEADS, d=64, dv=None, dtype=torch.bfloat16, **options):
+    def dense(self, queries=141, keys=203, kv_heads=KV_HEADS, d=64, dv=None, dtype=torch.bfloat16, batch=2, **options):
         shapes = ((queries, HEADS, d), (keys, kv_heads, d), (keys, kv_heads, dv or d))
-        return self.train(flash_ck.flash_attn_func, *(self.randn(2, *x, dtype=dtype) for x in shapes), **options)
+        return self.train(flash_ck.flash_attn_func, *(self.randn(batch, *x, dtype=dtype) for x in shapes), **options)
+
+    def shared_bias(self, keys):
+        return self.dense(49, keys, batch=self.enough(8, 512), d=32, bias=self.randn(HEADS, 49, keys))
+
+    def side_by_side(self, unordered=False):
+        """A backward pass that is long enough for Hopper's three kernels to overlap."""
+        batch = self.enough(6, 96)
+        offsets = torch.arange(batch + 1) * 299
+        lengths = [self.index((offsets[torch.randperm(batch + 1)] if unordered else offsets).tolist()) for _ in "qk"]
+        qkv = (self.randn(batch * 299, HEADS, 64) for _ in "qkv")
+        return self.train(flash_ck.flash_attn_varlen_func, *qkv, *lengths, 299, 299)
+
+    def like_lengths(self):
+        """A kernel for splits that turns out to have one."""
+        batch = self.enough(3, 66)
+        q, k, v = self.randn(batch, 1, HEADS, 64), *(self.randn(batch, 2400, KV_HEADS, 64) for _ in "kv")
+        return (flash_ck.flash_attn_with_kvcache(q, k, v, cache_seqlens=self.index([2399] * batch)),)
+
+    def enough(self, simulated, on_a_gpu):
+        return simulated if self.device == "cpu" else on_a_gpu
 
     def wide_fp32(self):
         return (flash_ck.flash_attn_func(*(self.randn(1, n, 1, 512, dtype=torch.float32) for n in (75, 37, 37))),)
@@ -144,6 +164,11 @@ GOOD = {
     "dropout": partial(Calls.dense, dropout_p=0.2, return_attn_probs=True),
     "aligned bias": partial(Calls.biased, rows=(2, HEADS, 141), keys=200),
     "broadcast bias": partial(Calls.biased, rows=(141,), keys=203),
+    "shared bias": partial(Calls.shared_bias, keys=299),
+    "short shared bias": partial(Calls.shared_bias, keys=89),
+    "banded heads": partial(Calls.dense, queries=261, keys=270, causal=True, num_splits=1),
+    "side by side": Calls.side_by_side,
+    "like lengths": Calls.like_lengths,
     "varlen": Calls.varlen,
     "deterministic varlen": partial(Calls.varlen, deterministic=True),
     "short": partial(Calls.dense, queries=49, keys=49, causal=True),
@@ -193,6 +218,7 @@ GARBAGE = {
         num_splits=1,
         mask_mod=lambda b, h, i, j: j < 99,
     ),
+    "unordered side by side": partial(Calls.side_by_side, unordered=True),
     "unordered jvp": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=WILD, with_tangents=True),
     "wild blocks": partial(Calls.blocks, counts=(BIG, -1, 3), indices=((-1, 4, BIG), (2, 9, 9), (-BIG, 2, 2))),
     "wild used lengths": partial(Calls.dense, seqused_q=[-1, BIG], seqused_k=[BIG, 204]),

@@ -49,6 +49,17 @@ def test_decode_from_fp8_pages_at_any_head_dim(backend, d, dv, page):
     verify(backend, *stored, partial(layouts.paged, page=page), train=(), **options)
 
 
+@pytest.mark.core
+def test_a_bf16_query_keeps_its_range_over_an_fp8_cache(backend):
+    """NVIDIA decodes in fp16. Neither a query's size nor a weight far below the greatest may be lost to that."""
+    q, k, v = backend.qkv(4, 1, 700, 4, 1)
+    sizes = backend.index([2.0**60, 2.0**-60, 1, 0], torch.float32).view(4, 1)
+    q[2, :, :, 0], k[2, :, :, 0], k[2, -1, :, 0], v[2, -1] = 16, 0, 8, 0  # a sink with no value outweighs the rest
+    q[2, :, :, 1:] /= 64
+    stored = q * sizes.view(4, 1, 1, 1).bfloat16(), k.to(backend.fp8), (v + 2 * v.ne(0)).to(backend.fp8)
+    verify(backend, *stored, layouts.cached, train=(), k_descale=1 / sizes.clamp(min=2.0**-60))
+
+
 def test_fp8_cache_under_fp16_with_scalar_descales(backend):
     stored, _ = quantised(backend, backend.qkv(2, 3, 300, 4, 2, 128, dtype=torch.float16), "kv")
     used = {"seqused_q": backend.index([3, 1]), "seqused_k": backend.index([300, 131])}

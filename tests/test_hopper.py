@@ -1,6 +1,8 @@
-"""What Hopper does by itself: the optimistic loop, the choice of a tile's height, mixed batches and shared sums."""
+"""What Hopper does by itself: the optimistic loop, the choice of tiles and splits, and launches that run at once."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 
 import pytest
@@ -103,18 +105,77 @@ def test_a_mixed_batch_repeats_bit_for_bit_and_its_results_are_there_for_the_nex
         assert same_bits(after, torch.cat([prefill[0], decodes[:, 0]]))
 
 
-def test_splits_that_have_no_room_for_copies_of_dk_add_to_one(hopper, monkeypatch):
+@pytest.mark.parametrize(("heads", "packed", "band"), [(8, 8, {"causal": True}), (6, 2, {"window_size": (70, 9)})])
+@pytest.mark.parametrize("attend", [layouts.dense, layouts.varlen])
+def test_grouped_heads_share_a_tile_along_a_band(hopper, attend, heads, packed, band):
+    band = band | {"seqused_q": hopper.index([333, 262]), "seqused_k": hopper.index([350, 290])}
+    options = {"alibi_slopes": hopper.rand(heads) / 50, "num_splits": 1, **band}
+    with hopper.record() as launched:
+        verify(hopper, *hopper.qkv(2, 333, 350, heads, 1), attend, train=(), **options)
+    assert launched[0].packed_heads == packed and "out" in launched[0].tensor_boxes
+
+
+@pytest.fixture
+def device(hopper, monkeypatch):
+    """The one that calls go to. Its `workspaces` are the sizes of those that it has made."""
     device = devices.Gpu(0) if hopper.is_gpu else devices.Simulated("sm_90a")
-    sizes = []
+    device.workspaces = []
 
     def allocate(size):
-        sizes.append(size)
+        device.workspaces.append(size)
         return torch.full((size,), 255, dtype=torch.uint8, device=hopper.device)  # NaN
 
-    device.units, device._allocate = 132, allocate
-    backend = Poisoning(Kernels(device), hopper.calls, contextlib.nullcontext)
-    monkeypatch.setattr(flash_ck.backends, "select", lambda tensor: backend)
+    device._allocate = allocate
+    backend = functools.cache(lambda: Poisoning(Kernels(device), hopper.calls, contextlib.nullcontext))
+    monkeypatch.setattr(flash_ck.backends, "select", lambda tensor: backend())
+    return device
+
+
+def test_splits_that_have_no_room_for_copies_of_dk_add_to_one(hopper, device):
+    device.units = 132
     q, k, v = hopper.qkv(1, 1024, 2560, 2, 1, d=128)
     with hopper.record() as launched:
         verify(hopper, q, k, v + 1, seqused_k=hopper.index([140]), num_splits=1)
-    assert launched[-1].problem.split_heads and 8 * k.numel() in sizes
+    assert launched[-1].problem.split_heads and 8 * k.numel() in device.workspaces
+
+
+@pytest.mark.parametrize(("bytes_per_clock", "op"), [(1693, "fwd"), (2430, "splitkv")], ids=["H100", "H200"])
+def test_keys_are_split_only_as_far_as_the_memory_keeps_up(hopper, device, bytes_per_clock, op):
+    device.units, device.bytes_per_clock = 8, bytes_per_clock * 8 / 132
+    with hopper.record() as launched:
+        verify(hopper, *hopper.qkv(4, 16, 2048, 8, 1, d=128), train=())
+    assert launched[-1].problem.op == op
+
+
+@pytest.mark.parametrize(
+    ("attend", "kv_heads", "d", "band"),
+    [
+        (layouts.dense, 4, 128, {}),
+        (layouts.dense, 2, 64, {"causal": True}),
+        (layouts.varlen, 4, 72, {"causal": True}),
+        pytest.param(layouts.dense, 1, 128, {"window_size": (300, 0)}, marks=pytest.mark.gpu),
+        pytest.param(layouts.varlen, 2, 256, {}, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_backward_kernels_run_side_by_side(hopper, device, attend, kv_heads, d, band):
+    """The simulator runs them in turn. On a GPU, one that did not wait for another would find NaN."""
+    batch, length, device.units = (64, 700, device.units) if hopper.is_gpu else (4, 400, 4)
+    device.target = dataclasses.replace(device.target, l2_mib=1)  # so that there are many sweeps
+    if attend is layouts.varlen:
+        band = band | {
+            "seqused_q": hopper.index([length, length // 2, 77, length - 1] * (batch // 4)),
+            "seqused_k": hopper.index([length, length - 20, 0, length // 2] * (batch // 4)),
+        }
+    q, k, v = hopper.qkv(batch, length, length, 4, kv_heads, d)
+    verify(hopper, q, k, v + 1, attend, num_splits=1, **band)
+    assert device.workspaces[-1] < 8192 < device.workspaces[-2]  # the last holds the words of their progress
+
+
+@pytest.mark.parametrize(("shape", "splits"), [((4, 4096, 32, 4, 128), True), ((64, 512, 32, 4, 128), False)])
+@pytest.mark.gpu(gib=4)
+def test_long_causal_heads_are_split_to_fit_the_l2(hopper, shape, splits):
+    batch, length, *heads = shape
+    leaves = [x.requires_grad_() for x in hopper.qkv(batch, length, length, *heads)]
+    with hopper.record() as launched:
+        flash_ck.flash_attn_func(*leaves, causal=True).sum().backward()
+    assert launched[-1].problem.split_heads == splits

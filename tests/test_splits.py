@@ -45,6 +45,24 @@ def test_the_device_uses_fewer_splits_for_like_lengths(backend, attend, ragged):
     assert same_bits(out, attend(*qkv, num_splits=splits(batch, ragged), **options)[0])
 
 
+@core
+@pytest.mark.parametrize("attend", [layouts.cached, layouts.unified])
+def test_like_lengths_that_fill_the_gpu_are_not_merged(backend, attend):
+    """The kernel for splits then writes the results itself."""
+    if not backend.has_kernels:
+        pytest.skip("about the kernels")
+    keys, units = 2400, select(backend.randn(1)).device.units
+    with backend.record() as launched:
+        layouts.cached(*backend.qkv(1, 1, keys, 8, 1), num_splits=1)
+    batch = units * launched[0]._pipeline.resident_blocks(launched[0]._tiling)
+    options = {"seqused_k": backend.index([keys - entry % 2 * 20 for entry in range(batch)]), "causal": True}
+    if attend is layouts.unified:
+        options["seqused_q"] = backend.index([1] * batch)
+    with backend.record() as launched:
+        verify(backend, *backend.qkv(batch, 1, keys, 8, 1), attend, train=(), learnable_sink=backend.rand(8), **options)
+    assert launched[-1].problem.op == "splitkv"
+
+
 @gpu
 @pytest.mark.parametrize("attend", [layouts.cached, layouts.paged])
 @pytest.mark.parametrize("lengths", [[32768], [8192, 5000, 17, 8191], [8192, 8000] * 16], ids=str)

@@ -69,6 +69,20 @@ struct TileLists {
   int stage, parts;   // the lister's: what this launch does, and how many blocks classify a row
 };
 
+// How far a launch has got, for those that run beside it: see pipelines/progress.h.
+struct Progress {
+  int* words;
+  int workers;
+  int first_item;                           // those before it were done when the launch began
+  int heads, heads_per_sweep, tile_tokens;  // of the order that it takes its items in
+};
+
+// Where the forward pass writes. These are as the members of AttentionParams that have their names.
+struct Results {
+  View out, lse;
+  float *lse_remainder, *max_logits;
+};
+
 struct AttentionParams {
   // With shared values, a key is a row of `v` and then one of `k`, which may have no columns.
   View q, k, v, out, lse;  // the forward pass may do without the last
@@ -121,9 +135,13 @@ struct AttentionParams {
   View indices;
   int topk;
 
-  // 0 or 1: whether it runs beside the launch before it, which it does not depend on. That one may hold some of the
-  // compute units for long, so every work item is drawn from the counter.
+  // 0 or 1: whether it runs beside the launch before it. That one may hold some of the compute units for long, so every
+  // work item is drawn from the counter.
   int overlaps;
+  Progress prepared, summed;  // of a backward pass's first kernel and its main one, where the next overlaps them
+  int stages_gradients;       // 0 or 1: whether Hopper has tensor maps of dk and dv, in boxes of kStoredRows
+
+  Results whole;  // optional: the call's own, for when `splits_if_alike` is 1 and so there is nothing to merge
 };
 
 // A descriptor for TMA, as the driver encodes it.
@@ -145,6 +163,12 @@ struct CombineParams {
   int batch, heads, splits;
   int log2_split_lanes;  // of the threads that share a row's splits out
   int max_queries;       // the rows of each entry of the partial results; longer sequences are left alone
+
+  // 0 or 1: whether there is nothing to merge if these sequences' lengths are alike. It then need not wait for the
+  // splits.
+  int overlaps;
+  Sequences keys;
+  int key_batch;
 };
 
 // For each row of a BlockMask's blocks, the first so many of some columns.
@@ -162,6 +186,12 @@ struct BlockTableParams {
 struct FillScoresParams {
   View out, sums;  // without `sums`, it writes zeros
   int batch, heads, queries, keys;
+};
+
+struct BlockScoresParams {
+  View matrix, blocks, sums;  // it copies `matrix` to `blocks` and clears any `sums`; or rounds those into `matrix`
+  int batch, heads, rows, columns;
+  int row_blocks, column_blocks;
 };
 
 struct AppendParams {

@@ -17,11 +17,15 @@ constexpr int first_packed_slot(int first_token, int index, int tile_tokens) {
   return unsigned(first_token) / tile_tokens + index + 1;
 }
 
+// Up to this, values may be column-major, and those that are a view of the keys are read like any others.
+constexpr int kNarrowHeadDim = 256;
+
 // The backward pass's workspaces, in 4-byte words.
 constexpr int statistics_words(bool folded) { return folded ? 7 : 3; }  // for each query
 constexpr int dq_columns(int head_dim) { return (head_dim + 31) / 32 * 32; }
 constexpr int kSemaphores = 8;  // dq's semaphores for each tile of queries: one for each wave of a block
 constexpr i64 first_semaphore(i64 tile) { return (1 + tile) * kSemaphores; }  // the tickets' counter comes first
+constexpr int kStoredRows = 16;  // of dk or dv, that TMA stores at once: a wave's
 
 // A mask's lists. An entry holds a tile's number, and below that the place of its bits.
 constexpr int kSlotBits = 11, kMaxBitSlots = (1 << kSlotBits) - 2, kMaxListCapacity = 1 << (31 - kSlotBits);
@@ -32,6 +36,7 @@ enum ListerStage { kFindExtremes, kClassify, kCountTurns, kCompact };
 template <class Params>
 constexpr bool overlaps_last_launch(const Params& params) {
   if constexpr (requires { params.attention; }) return params.attention.overlaps;
+  if constexpr (requires { params.overlaps; }) return params.overlaps;
   return false;
 }
 
@@ -40,5 +45,6 @@ constexpr int kHelperThreads = 256;
 constexpr int kCombineColumns = 4, kCombineSplits = 8;  // that one thread takes
 constexpr int kSummedColumns = 8;                       // of the splits of dk or dv, likewise
 constexpr int kFilledColumns = 8;
+constexpr int kPreparingWaves = 16;  // of a block that has a multiprocessor to itself
 
 }  // namespace flash_ck

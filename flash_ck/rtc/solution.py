@@ -123,6 +123,11 @@ class Solution(Generic[ProblemType]):
         return helpers.backward_ends(self.problem, self._tiling, self._pipeline.folds_statistics(self.problem))
 
     @property
+    def _prepare_ahead(self) -> Kernel:
+        folds_statistics = self._pipeline.folds_statistics(self.problem)
+        return helpers.prepare_ahead(self.problem, self._tiling, self._target, folds_statistics)
+
+    @property
     def _lister(self) -> Kernel:
         wave_rows = self._pipeline.wave_rows(self.problem, self._tiling)
         return helpers.lister(self.problem, self._tiling, self._target, wave_rows)
@@ -152,6 +157,7 @@ class Solution(Generic[ProblemType]):
             folds_statistics=self._pipeline.folds_statistics(self.problem),
             deterministic=self.problem.deterministic,
             whole=self._tiling.whole,
+            bias_block=self._tiling.block_size * self.problem._blocked_bias,
             listing=self._listing,
             **self.tensor_boxes,
         )

@@ -1,6 +1,7 @@
 """The forms that a call's lengths can give its problem, and all the kernels that a form launches."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -14,14 +15,17 @@ from flash_ck.rtc.toolchain.kernel import Kernel
 _LENGTHS = tuple(2**power for power in range(16))
 _WHOLE_KEYS = 2 * SHORT_KEYS  # the most that a backward pass of one launch is made for
 _SHORT_LENGTHS = (*range(16, SHORT_KEYS + 1, 16), _WHOLE_KEYS)
+_WAVE_ROWS = 16  # that TMA stores at once, so they must be whole queries
 _MOST_ROWS = (128, 192, 0)  # that a call's amount of work may limit a tile to
 
 
-def packed_heads(problem: Problem, group: int) -> int:
-    """Beyond 256 queries, a tile's unused rows are too few to pay for losing TMA's stores."""
-    may_pack = problem.op in ("fwd", "splitkv") and not problem.dropout
-    packs = may_pack and (problem.seqlen_q <= 256 or problem.page_size > 0)
-    return group if packs or problem.indexed else 1
+def with_heads(problem: Problem, group: int) -> Problem:
+    """Says how many of a KV head's query heads may share a tile. Beyond 256 queries, its unused rows are few."""
+    may_pack = problem.op in ("fwd", "splitkv") and not (problem.dropout or problem._blocked_bias)
+    if problem.indexed or (may_pack and (problem.seqlen_q <= 256 or problem.page_size > 0)):
+        return replace(problem, packed_heads=group, _band_heads=1)
+    along_band = may_pack and not (problem.bias_dtype or is_masked(problem))
+    return replace(problem, packed_heads=1, _band_heads=math.gcd(group, _WAVE_ROWS) if along_band else 1)
 
 
 def is_masked(problem: Problem) -> bool:
@@ -42,13 +46,31 @@ def is_short(problem: Problem, many_sequences: bool) -> bool:
     return problem.seqlen_k <= _WHOLE_KEYS if problem.op == "bwd" else problem.seqlen_k <= SHORT_KEYS and many_sequences
 
 
+def roles(solution: Solution[Problem]) -> dict[str, Kernel]:
+    """The kernels that a call may launch, by their names in `Kernels` of csrc/binding/plan/planners.h."""
+    problem, tiling = solution.problem, solution._tiling
+    kernels = {"main": solution._kernel}
+    if problem.op == "splitkv":
+        kernels["combine"] = helpers.combine(problem.output_dtype, problem.value_dim)
+    if problem.op == "bwd":
+        prepare, finish = solution._backward_ends
+        if not tiling.whole:
+            kernels["prepare"] = prepare
+        if not tiling.whole or problem.split_heads:
+            kernels["finish"] = finish
+        if solution._pipeline.persistent and not (problem.deterministic or problem._listed):
+            kernels["prepare_ahead"] = solution._prepare_ahead
+    if problem._listed:
+        kernels["lister"] = solution._lister
+    if problem._blocked_bias:
+        kernels["block_bias"] = helpers.block_scores(problem.bias_dtype, tiling.block_size)
+    if problem.bias_gradient == "stored" or (problem.bias_gradient and not problem._blocked_bias):
+        kernels["fill_dbias"] = helpers.fill_scores(problem.bias_dtype)
+    return kernels
+
+
 def launched_by(solution: Solution[Problem]) -> tuple[Kernel, ...]:
-    """Its own kernels; after those of a split call, the one that merges the splits; and last its lister."""
-    problem = solution.problem
-    merge = [helpers.combine(problem.output_dtype, problem.value_dim)] if problem.op == "splitkv" else []
-    if problem.split_heads and solution._tiling.whole:
-        merge = [solution._backward_ends[1]]
-    return (*solution.kernels, *merge, *([solution._lister] if problem._listed else []))
+    return tuple(roles(solution).values())
 
 
 def at_any_height(problem: Problem) -> Iterator[Problem]:
@@ -63,7 +85,10 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
     """What the same call could be at other lengths and batch sizes, with so many query heads for each KV head."""
     backward, forward = problem.op == "bwd", problem.op in ("fwd", "splitkv")
     # The length of their rows decides whether a bias or a mask is aligned.
-    biases, masks = ((True, False) if dtype else (True,) for dtype in (problem.bias_dtype, problem.mask_dtype))
+    biases = ["aligned", *["unaligned"] * bool(problem.bias_dtype)]
+    masks = (True, False) if problem.mask_dtype else (True,)
+    if problem.bias_dtype and (backward or forward) and not (problem.page_size or problem.indexed):
+        biases.append("blocked")
     splits = (False, True) if backward or (forward and not problem.dropout) else (False,)
     # An axis that a bias is broadcast along may have the size 1.
     gradients = ("stored", "summed") if problem.bias_gradient else (None,)
@@ -71,18 +96,19 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
     heights: list[Problem] = []
     short: list[Problem] = []  # they come last, since few programs need them
     forms = itertools.product(lengths, splits, biases, masks, gradients, walks)
-    for length, split, aligned_bias, aligned_mask, gradient, listed in forms:
+    for length, split, bias, aligned_mask, gradient, listed in forms:
         variant = replace(
             problem,
             op=problem.op if not forward else "splitkv" if split else "fwd",
             seqlen_q=length,
             split_heads=backward and split,
-            aligned_bias=aligned_bias,
+            aligned_bias=bias != "unaligned",
             aligned_mask=aligned_mask,
             bias_gradient=gradient,
+            _blocked_bias=bias == "blocked",
             _listed=listed,
         )
-        variant = replace(variant, packed_heads=packed_heads(variant, group), _short=False, _most_rows=0)
+        variant = replace(with_heads(variant, group), _short=False, _most_rows=0)
         yield variant
         if forward:
             heights += at_any_height(variant)

@@ -1,4 +1,4 @@
-"""Conversions, addends and the band, each alone in a small kernel that the simulator runs."""
+"""Conversions, addends, the band and the schedule, each alone in a small kernel that the simulator runs."""
 
 import ctypes
 import itertools
@@ -14,7 +14,7 @@ from tests.toolchains import require_host_compiler
 FP8 = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 
 KERNEL = """
-#include "attention/band.h"
+#include "attention/schedule.h"
 #include "tile/addends.h"
 namespace flash_ck {
 struct Map {
@@ -128,3 +128,22 @@ def test_the_band_agrees_with_brute_force():
     live = our_queries & (query < sq)
     some_live = live.flatten(1).any(1)
     assert torch.equal(keys_of_all[some_live], (visible | ~live).all(1)[some_live])
+
+
+@pytest.mark.parametrize("lengths", [None, [70, 0, 200, 1, 64]], ids=["dense", "varlen"])
+@pytest.mark.parametrize("sweep", [1, 2, 7, 2**30])
+def test_a_heads_items_end_with_its_sweep(lengths, sweep):
+    """One kernel follows another by this. Every lane finds the same item, as in a kernel."""
+    batch, heads, tile, tokens = 5, 3, 64, 340 if lengths else 130
+    offsets = ", ".join(map(str, itertools.accumulate(lengths or [], initial=2)))
+    body = f"""
+      const int offsets[] = {{{offsets}}};
+      const Sequences side{{{"offsets" if lengths else "nullptr"}, nullptr, {tokens}}};
+      const Item item = find_item<1>(side, {batch}, {heads}, {sweep}, {tile}, in[0]);
+      out[0] = item.sequence * {heads} + item.head;
+      out[1] = end_of_sweep(side, {batch}, {{nullptr, 0, 0, {heads}, {sweep}, {tile}}}, item.sequence, item.head);
+    """
+    items = torch.arange(heads * (tokens // tile + batch + 2 if lengths else batch * 3), dtype=torch.int32)
+    owners, ends = map_rows(body, items.repeat_interleave(64), 2)[::64].T
+    sweeps = owners // heads * heads + owners % heads // sweep if lengths else owners // sweep
+    assert ends.tolist() == [int(items[sweeps == each].max()) + 1 for each in sweeps]

@@ -42,6 +42,8 @@ FEATURES = {
     "bwd-ordered": {"op": "bwd", "alibi": True, "deterministic": True, "split_heads": True},
     "fwd-bias": {"op": "fwd", "bias_dtype": "bfloat16", "mask_dtype": "bool", "seqlen_q": 40},
     "bwd-bias": {"op": "bwd", "bias_dtype": "bfloat16", "bias_gradient": "stored"},
+    "fwd-shared-bias": {"op": "fwd", "bias_dtype": "bfloat16", "_blocked_bias": True},
+    "bwd-shared-bias": {"op": "bwd", "bias_dtype": "bfloat16", "_blocked_bias": True, "bias_gradient": "summed"},
     "fwd-mods": {"op": "fwd", "mods": MODS},
     "bwd-mods": {"op": "bwd", "mods": MODS},
     "fwd-listed": {"op": "fwd", "mask_dtype": "bool", "_listed": True},
@@ -140,7 +142,8 @@ def test_amd_helper_kernels_need_no_scratch(target):
         interleaved=False,
     )
     prepare, _, finish = default_solution(target, "bwd", (128, 128)).kernels
-    for kernel in (prepare, finish, append, helpers.combine("bfloat16", 128), helpers.random_bytes()):
+    others = helpers.combine("bfloat16", 128), helpers.random_bytes(), helpers.block_scores("bfloat16", 16)
+    for kernel in (prepare, finish, append, *others):
         assert compile_kernel(kernel.source, target).scratch_bytes == 0, kernel.name
 
 
@@ -161,6 +164,13 @@ def test_nvidia_kernels_fit_and_overlap(target, feature, dims):
     binary = default_solution(target, feature, dims).compile()
     assert 0 < binary.shared_bytes <= find_target(target).shared_kib * 1024
     assert "serialized" not in binary.log  # ptxas's word for wgmma that lost its overlap
+
+
+@pytest.mark.parametrize(("feature", "dim"), spread(itertools.product(["bwd", "fwd"], [64, 128, 256]), default=2, ci=6))
+def test_plain_hopper_kernels_need_no_scratch(feature, dim):
+    """A small change to one role can cost them all their uniform registers, and this is how that shows."""
+    require_compiler("sm_90a")
+    assert default_solution("sm_90a", feature, (dim, dim)).compile().scratch_bytes == 0
 
 
 MLA = {"head_dim": 576, "value_dim": 512, "shared_values": True, "packed_heads": 128, "seqlen_q": 1}

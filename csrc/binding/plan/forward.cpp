@@ -1,5 +1,5 @@
 // Plans the forward pass: which tiles, how many splits, and the launches that follow.
-#include "binding/plan/planners.h"
+#include "binding/plan/bias.h"
 
 namespace flash_ck::binding {
 namespace {
@@ -31,13 +31,11 @@ class ForwardPlanner {
     // The partial results of a mixed batch have room for its short sequences alone.
     params.splits = min_queries ? 1 : call_.num_splits;
     params.splits_if_alike = 0;
+    params.whole = {};
     if (params.splits == 0) split(tiles, one_tile ? sizes_.batch : slots, one_tile);
 
     if (params.splits > 1) return launch_split(queries, slots, slots * head_groups * params.splits, one_tile);
-    params.out = outputs_.out.by_token();
-    params.lse = call_.view_of(outputs_.lse);
-    params.lse_remainder = call_.remainder_of(outputs_.lse);
-    params.max_logits = call_.max_logits_of(outputs_.lse);
+    write_to(whole_);
     add_solution(supplier_.kernels(Op::kForward, queries), tiles, slots * head_groups);
   }
 
@@ -69,6 +67,14 @@ class ForwardPlanner {
   }
 
  private:
+  void write_to(const Results& results) {
+    AttentionParams& params = call_.params;
+    params.out = results.out;
+    params.lse = results.lse;
+    params.lse_remainder = results.lse_remainder;
+    params.max_logits = results.max_logits;
+  }
+
   i64 key_bytes() const { return (call_.k.size(-1) + call_.v.size(-1)) * call_.k.itemsize; }
 
   // Splits gain nothing once the blocks are enough to saturate the memory, unless one sequence is far the longest.
@@ -86,47 +92,54 @@ class ForwardPlanner {
     const bool ragged =
         sizes_.batch > 1 && !call_.indices && (call_.seqused_k || call_.cu_seqlens_k || call_.leftpad_k);
     params.splits = choose_splits(solution, tiles, keys, units_, ragged);
-    const int if_alike = choose_splits(solution, tiles, keys, units_, false);
+    const int if_alike =
+        std::min(choose_splits(solution, tiles, keys, units_, false), most_useful_splits(call_, solution, plan_.gpu));
+    if (!ragged) params.splits = if_alike;
     if (if_alike < params.splits && call_.seqused_k && !call_.leftpad_k) params.splits_if_alike = if_alike;
   }
 
   // The partial results are (split, entry, token, head, column). With one tile a sequence, entry i is sequence i - 1.
   void launch_split(Queries queries, i64 slots, i64 items, bool one_tile) {
     AttentionParams& params = call_.params;
-    const std::span<const Entry> kernels = supplier_.kernels(Op::kSplitForward, queries);
+    const Kernels& kernels = supplier_.kernels(Op::kSplitForward, queries);
     const i64 entries = one_tile ? slots : sizes_.packed_queries ? 1 : sizes_.batch;
     const i64 tokens = one_tile ? params.max_queries : sizes_.queries, columns = outputs_.out.size(-1);
     const i64 rows = entries * tokens * sizes_.heads, lse_bytes = 4 * params.splits * rows;
-    float* const max_logits = call_.max_logits_of(outputs_.lse);
     const auto [out, lse, remainder] =
-        supplier_.workspaces({lse_bytes * columns, lse_bytes, lse_bytes << bool(max_logits)});
-    params.out = partial_view(out, rows, tokens, sizes_.heads, columns);
-    params.lse = partial_view(lse, rows, tokens, sizes_.heads, 1);
-    params.lse_remainder = static_cast<float*>(remainder);
-    params.max_logits = max_logits ? params.lse_remainder + params.splits * rows : nullptr;
+        supplier_.workspaces({lse_bytes * columns, lse_bytes, lse_bytes << bool(whole_.max_logits)});
+    float* const remainders = static_cast<float*>(remainder);
+    write_to({partial_view(out, rows, tokens, sizes_.heads, columns), partial_view(lse, rows, tokens, sizes_.heads, 1),
+              remainders, whole_.max_logits ? remainders + params.splits * rows : nullptr});
+    const bool may_be_whole = params.splits_if_alike == 1 && call_.q.size(-1) <= kNarrowHeadDim;
+    if (may_be_whole) params.whole = whole_;
     add_solution(kernels, supplier_.tiles(Op::kSplitForward, queries), items);
 
     const CombineParams combine{
         .out_partial = params.out,
         .lse_partial = params.lse,
-        .out = outputs_.out.by_token(),
-        .lse = call_.view_of(outputs_.lse),
+        .out = whole_.out,
+        .lse = whole_.lse,
         .remainder_partial = params.lse_remainder,
-        .lse_remainder = call_.remainder_of(outputs_.lse),
+        .lse_remainder = whole_.lse_remainder,
         .max_partial = params.max_logits,
-        .max_logits = max_logits,
+        .max_logits = whole_.max_logits,
         .queries = {.offsets = one_tile ? params.queries.offsets : nullptr, .tokens = params.queries.tokens},
         .batch = int(one_tile ? sizes_.batch : entries),
         .heads = params.heads,
         .splits = params.splits,
-        .max_queries = int(tokens)};
-    merge_ = {&kernels[1], combine, entries};
+        .max_queries = int(tokens),
+        .overlaps = may_be_whole,
+        .keys = params.keys,
+        .key_batch = params.batch};
+    merge_ = {&kernels.combine, combine, entries};
   }
 
-  void add_solution(std::span<const Entry> kernels, const Tiles& tiles, i64 items) {
-    if (tiles.listing) plan_lists(plan_, supplier_, call_, tiles, kernels.back(), /*backward=*/false);
-    plan_.add_solution(kernels[0], tiles, call_.params, items,
-                       {.q = &call_.q, .k = &call_.k, .v = &call_.v, .out = &outputs_.out}, units_);
+  void add_solution(const Kernels& kernels, const Tiles& tiles, i64 items) {
+    if (tiles.listing) plan_lists(plan_, supplier_, call_, tiles, kernels.lister, /*backward=*/false);
+    if (tiles.bias_block) BiasPlanner(plan_, supplier_, call_, tiles, kernels).before();
+    plan_.add_solution(kernels.main, tiles, call_.params, items,
+                       {.q = &call_.q, .k = &call_.k, .v = &call_.v, .out = &outputs_.out},
+                       choose_units(call_, tiles, items, units_));
   }
 
   Plan& plan_;
@@ -134,6 +147,8 @@ class ForwardPlanner {
   const Attention& call_;
   const Outputs& outputs_;
   const Sizes sizes_;
+  const Results whole_{outputs_.out.by_token(), call_.view_of(outputs_.lse), call_.remainder_of(outputs_.lse),
+                       call_.max_logits_of(outputs_.lse)};
   int units_ = plan_.gpu.units;
   struct {
     const Entry* kernel;
@@ -146,6 +161,9 @@ class ForwardPlanner {
 
 void plan_forward(Plan& plan, Supplier& supplier, const Attention& call, const Outputs& outputs) {
   fill_shared(call);
+  // A bias that stays in the L2 anyway is read sooner if not all blocks want the same lines of it at once.
+  const i64 bias_bytes = call.bias.size(-3) * call.bias.size(-2) * call.bias.size(-1) * call.bias.itemsize;
+  if (bias_bytes <= plan.gpu.l2_bytes / 4) call.params.batch_first = false;
   call.params.cache = cache_of(call.k, call.cache_batch_idx, call.block_table, call.leftpad_k);
   const Sizes sizes = call.sizes();
   // Tiles decide the rounding, so a call that wants the same bits in any batch cannot choose them by the batch.

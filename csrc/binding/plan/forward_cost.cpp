@@ -13,6 +13,8 @@ constexpr int kGroupRows = 64, kFewestRows = 2 * kGroupRows;
 constexpr double kLatencyRows = 16384;
 constexpr double kItemKeys = 128;   // starting an item and storing it take as long as these do
 constexpr double kMergeKeys = 400;  // and so does merging the splits
+constexpr double kOperationsPerClock = 3100, kMemoryShare = 0.92;  // that a unit, and the memory, reach
+constexpr double kMergeShare = 0.06;                               // of a call's time
 
 }  // namespace
 
@@ -54,6 +56,25 @@ int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ra
     splits = std::max(splits, std::min(rounds * one_round / tiles, keys / 512));
   }
   return std::min<i64>(splits, kMaxSplits);
+}
+
+// Where memory is the limit there are units to spare, and whole rounds of items are 1% quicker.
+int choose_units(const Attention& call, const Tiles& solution, i64 items, int units) {
+  if (!solution.few_queries || solution.head_dim > kNarrowHeadDim || items == 0) return units;
+  const AttentionParams& params = call.params;
+  const i64 live = params.splits_if_alike ? items / params.splits * params.splits_if_alike : items;
+  const int even = ceil_div(live, ceil_div(live, units));
+  return even >= 0.9 * units ? even : units;
+}
+
+int most_useful_splits(const Attention& call, const Tiles& solution, const Gpu& gpu) {
+  if (!solution.persistent || solution.few_queries || gpu.bytes_per_clock == 0 || call.indices) return kMaxSplits;
+  // A row does one operation for each byte of a 16-bit key, and all of a KV head's tiles share those bytes.
+  const Sizes sizes = call.sizes();
+  const double multiplying = solution.queries * solution.packed_heads / kOperationsPerClock,
+               reading = sizes.batch * sizes.kv_heads * call.k.itemsize / 2.0 / (kMemoryShare * gpu.bytes_per_clock);
+  const bool reads_all = call.keys_of_tile(solution.queries) == call.longest_k();
+  return reads_all ? std::clamp<double>(std::ceil(multiplying / reading - kMergeShare), 1, kMaxSplits) : kMaxSplits;
 }
 
 }  // namespace flash_ck::binding

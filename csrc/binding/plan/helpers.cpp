@@ -1,4 +1,4 @@
-// Plans the kernels that have no tiles to choose: appends, the merging of partial results, and fills.
+// Plans the kernels that have no tiles to choose: appends, and the merging of partial results.
 #include "binding/plan/planners.h"
 
 namespace flash_ck::binding {
@@ -43,14 +43,6 @@ void plan_combine(Plan& plan, const Entry& kernel, CombineParams params, i64 ent
   params.log2_split_lanes = std::bit_width(unsigned(params.splits - 1) / kCombineSplits);
   const i64 cells = entries * params.max_queries * params.heads * ceil_div(columns, kCombineColumns);
   plan.add(kernel, params, ceil_div(cells << params.log2_split_lanes, kHelperThreads));
-}
-
-void plan_fill_scores(Plan& plan, const Entry& kernel, const Tensor& out, const Tensor& sums) {
-  const FillScoresParams params{out.by_score(),    sums.by_score(),   int(out.size(-4)),
-                                int(out.size(-3)), int(out.size(-2)), int(out.size(-1))};
-  const int lanes = plan.gpu.wave_size;
-  const i64 waves = out.size(-4) * out.size(-3) * out.size(-2) * ceil_div(params.keys, kFilledColumns * lanes);
-  plan.add(kernel, params, ceil_div(waves * lanes, kHelperThreads));
 }
 
 }  // namespace flash_ck::binding

@@ -8,7 +8,7 @@ void plan_jvp(Plan& plan, Supplier& supplier, const Attention& call, const Tenso
   fill_shared(call);
   const Sizes sizes = call.sizes();
   const Tiles& tiles = supplier.tiles(Op::kJvp, {call.longest_q()});
-  const std::span<const Entry> kernels = supplier.kernels(Op::kJvp, {call.longest_q()});
+  const Kernels& kernels = supplier.kernels(Op::kJvp, {call.longest_q()});
 
   AttentionParams& params = call.params;
   params.cache = cache_of(call.k, call.cache_batch_idx, call.block_table, call.leftpad_k);
@@ -26,10 +26,10 @@ void plan_jvp(Plan& plan, Supplier& supplier, const Attention& call, const Tenso
   params.heads_per_sweep =
       heads_per_sweep(call, plan.gpu, call.longest_k() * columns * call.k.itemsize, sizes.heads / sizes.kv_heads);
 
-  if (tiles.listing) plan_lists(plan, supplier, call, tiles, kernels.back(), /*backward=*/false);
+  if (tiles.listing) plan_lists(plan, supplier, call, tiles, kernels.lister, /*backward=*/false);
   const Mapped mapped{
       .q = &call.q, .k = &call.k, .v = &call.v, .dq = &tangents.q, .dk = &tangents.k, .dv = &tangents.v};
-  plan.add_solution(kernels[0], tiles, params, tiles.query_tiles(sizes), mapped, plan.gpu.units);
+  plan.add_solution(kernels.main, tiles, params, tiles.query_tiles(sizes), mapped, plan.gpu.units);
 }
 
 }  // namespace flash_ck::binding

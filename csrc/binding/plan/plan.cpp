@@ -33,7 +33,7 @@ void Plan::add_solution(const Entry& entry, const Tiles& tiles, const AttentionP
   Launch& launch = launches_.emplace_back(entry, tiles.persistent ? std::min<i64>(items, units) : items,
                                           HopperParams{params, tiles.k_box ? int((*tiles.k_box)[2]) : 0});
   std::get<HopperParams>(launch.params).attention.work_items = items;
-  if (tiles.k_box) launch.maps.reserve(4);
+  if (tiles.k_box) launch.maps.reserve(6);
   auto map = [&](TensorMap HopperParams::* member, const std::optional<Box>& box, const Tensor* tensor) {
     // An empty tensor is never loaded, and has no valid map.
     if (box && tensor && *tensor && !tensor->empty()) launch.maps.emplace_back(member, spec_of(*tensor, *box));
@@ -44,8 +44,10 @@ void Plan::add_solution(const Entry& entry, const Tiles& tiles, const AttentionP
   map(&HopperParams::out, tiles.out_box, mapped.out);
   map(&HopperParams::dout, tiles.dout_box, mapped.dout);
   map(&HopperParams::dq, tiles.q_box, mapped.dq);
-  map(&HopperParams::dk, tiles.k_box, mapped.dk);
-  map(&HopperParams::dv, tiles.v_box, mapped.dv);
+  std::optional<Box> gradient_box = tiles.k_box;  // a tangent is loaded like its keys or values
+  if (gradient_box && params.stages_gradients) (*gradient_box)[2] = kStoredRows;
+  map(&HopperParams::dk, gradient_box, mapped.dk);
+  map(&HopperParams::dv, gradient_box, mapped.dv);
 }
 
 void Plan::run(Stream stream) {

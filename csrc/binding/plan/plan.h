@@ -14,6 +14,8 @@ struct Gpu {
   int wave_size, xcds;
   i64 l2_bytes;
   i64 max_grid_threads;
+  double bytes_per_clock;  // from memory, in a clock of the units; 0 where that is not known
+  int spare_units = 0;     // that the call is to leave free, besides `units`
 };
 
 // A kernel, with the size of its blocks.
@@ -51,7 +53,9 @@ class Plan {
 
     Entry entry;
     i64 blocks;
-    std::variant<AttentionParams, HopperParams, CombineParams, AppendParams, BlockTableParams, FillScoresParams> params;
+    std::variant<AttentionParams, HopperParams, CombineParams, AppendParams, BlockTableParams, FillScoresParams,
+                 BlockScoresParams>
+        params;
     std::vector<std::pair<TensorMap HopperParams::*, TensorMapSpec>> maps;
   };
 

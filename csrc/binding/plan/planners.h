@@ -1,8 +1,6 @@
 // From a call's sizes to its launches. This is arithmetic alone: which kernels there are is the library's business.
 #pragma once
 
-#include <span>
-
 #include "binding/plan/plan.h"
 
 namespace flash_ck::binding {
@@ -17,13 +15,18 @@ struct Queries {
   bool operator==(const Queries&) const = default;
 };
 
+// A solution's kernels, by what they do. It has those that it may need: see `roles` in flash_ck/rtc/variants.py.
+struct Kernels {
+  Entry main, combine, lister;
+  Entry prepare, prepare_ahead, finish;
+  Entry block_bias, fill_dbias;
+};
+
 // What a planner asks of its caller.
 class Supplier {
  public:
   virtual const Tiles& tiles(Op op, Queries queries) = 0;
-  // The solution's own kernels; then the one that merges its splits, if none of those does; and last its lister, if
-  // any.
-  virtual std::span<const Entry> kernels(Op op, Queries queries) = 0;
+  virtual const Kernels& kernels(Op op, Queries queries) = 0;
   virtual const Entry& random_bytes_kernel() = 0;
   // Scratch memory of these sizes, which lasts until the launches have run. A size of 0 gives null.
   virtual std::array<void*, 3> workspaces(const std::array<i64, 3>& bytes) = 0;
@@ -48,12 +51,15 @@ void plan_lists(Plan& plan, Supplier& supplier, const Attention& call, const Til
 void plan_append(Plan& plan, const Entry& kernel, const Append& call, const Tensor& rotated_q);
 // `params` has its views and its sizes.
 void plan_combine(Plan& plan, const Entry& kernel, CombineParams params, i64 entries, i64 columns);
-void plan_fill_scores(Plan& plan, const Entry& kernel, const Tensor& out, const Tensor& sums);
 
 // The rows of the forward tile that ends the call soonest, or 0 if that is the usual one.
 int choose_rows(const Attention& call, const Tiles& usual, int units);
 // How many ways to split `keys`, so that so many tiles fill the GPU.
 int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ragged);
+// How many of the units a persistent launch is to take.
+int choose_units(const Attention& call, const Tiles& solution, i64 items, int units);
+// Past so many splits, the units would only wait for memory.
+int most_useful_splits(const Attention& call, const Tiles& solution, const Gpu& gpu);
 
 // Of contiguous partial results, (split, entry, token, head, column), with `rows` to a split.
 inline View partial_view(void* data, i64 rows, i64 tokens, i64 heads, i64 columns) {

@@ -48,7 +48,7 @@ Cache cache_of(const Tensor& cache, const Tensor& entries, const Tensor& block_t
 int heads_per_sweep(const Attention& call, const Gpu& gpu, i64 head_bytes, i64 sharing, bool evens_out) {
   evens_out |= call.params.window_right >= 0 || call.params.window_left >= 0 || call.cu_seqlens_q;
   const i64 fitting = std::bit_floor<std::uint64_t>(std::max<i64>(gpu.l2_bytes / std::max<i64>(head_bytes, 1), 1));
-  const i64 heads = std::max((evens_out ? fitting : 1) * sharing, shares_bias(call.bias) ? call.q.sizes[0] : 1);
+  const i64 heads = std::max((evens_out ? fitting : 1) * sharing, call.params.batch_first ? call.q.sizes[0] : 1);
   return std::min<i64>(ceil_div(heads, gpu.xcds) * gpu.xcds, 1 << 30);
 }
 

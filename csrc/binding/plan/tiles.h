@@ -41,7 +41,8 @@ struct Tiles {
   bool few_queries;     // whether it is made for decoding, and so is bound by memory
   bool persistent;      // whether its blocks stay for more work
   bool folds_statistics, deterministic;
-  bool whole;  // whether a block of the backward pass takes all of a sequence's keys
+  bool whole;      // whether a block of the backward pass takes all of a sequence's keys
+  int bias_block;  // the size of the blocks that it reads the bias in, or 0
   std::optional<Listing> listing;
   std::optional<Box> q_box, k_box, v_box, out_box, dout_box;
 
@@ -57,9 +58,6 @@ struct Tiles {
             deterministic ? 4 * first_semaphore(tiles) : 0};
   }
 };
-
-// Up to this, values may be column-major, and those that are a view of the keys are read like any others.
-constexpr int kNarrowHeadDim = 256;
 
 constexpr int kShortKeys = 128;  // the most that any tiling for short sequences is made for
 

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "binding/plan/bias.h"
 #include "binding/python/calls.h"
 
 namespace flash_ck::binding {
@@ -11,21 +12,24 @@ namespace {
 
 using namespace py::literals;
 
-std::vector<Entry> entries_of(const py::object& loaded) {
-  std::vector<Entry> entries;
-  for (auto& [kernel, threads] : loaded.cast<std::vector<std::pair<std::shared_ptr<Kernel>, int>>>())
-    entries.push_back({kernel, threads});
-  return entries;
+Kernels kernels_of(const py::dict& loaded) {
+  auto entry = [&](const char* role) {
+    if (!loaded.contains(role)) return Entry{};
+    return std::make_from_tuple<Entry>(loaded[role].cast<std::pair<std::shared_ptr<Kernel>, int>>());
+  };
+  return {entry("main"),          entry("combine"), entry("lister"),     entry("prepare"),
+          entry("prepare_ahead"), entry("finish"),  entry("block_bias"), entry("fill_dbias")};
 }
 
 // What a call's tensors lie like, as far as kernels are compiled for it. These are fields of a Problem.
 struct Layouts {
-  bool aligned_bias, aligned_mask, column_major_values, shared_values;
+  bool blocked_bias, aligned_bias, aligned_mask, column_major_values, shared_values;
   char key_load_bytes, value_load_bytes;
 
   Layouts() = default;
-  Layouts(const Attention& call, bool shared_values)
-      : aligned_bias(has_aligned_runs(call.bias)),
+  Layouts(const Attention& call, bool shared_values, bool blocked_bias)
+      : blocked_bias(blocked_bias),
+        aligned_bias(blocked_bias || has_aligned_runs(call.bias)),
         aligned_mask(has_aligned_runs(call.attn_mask)),
         column_major_values(call.transposes_values()),
         shared_values(shared_values),
@@ -33,7 +37,7 @@ struct Layouts {
         value_load_bytes(column_major_values ? kCellBytes : load_bytes(call.v)) {}
 
   py::dict fields() const {
-    return py::dict("aligned_bias"_a = aligned_bias, "aligned_mask"_a = aligned_mask,
+    return py::dict("_blocked_bias"_a = blocked_bias, "aligned_bias"_a = aligned_bias, "aligned_mask"_a = aligned_mask,
                     "column_major_values"_a = column_major_values, "shared_values"_a = shared_values,
                     "key_load_bytes"_a = int(key_load_bytes), "value_load_bytes"_a = int(value_load_bytes));
   }
@@ -46,19 +50,21 @@ class Launcher::Call : public Supplier {
  public:
   Call(Launcher& launcher, py::handle call)
       : record(call), attention(attention_of(record, params_)), gpu(launcher.gpu_), launcher_(launcher) {
-    gpu.units -= std::clamp<i64>(record.number<"sm_margin", i64>(), 0, gpu.units - 1);
+    gpu.spare_units = std::clamp<i64>(record.number<"sm_margin", i64>(), 0, gpu.units - 1);
+    gpu.units -= gpu.spare_units;
   }
 
   // A call that has `qv` is taken only once q begins with it.
   bool conforms() const { return attention.conforms() && !record.tensor<"qv">(); }
 
   // Comes before planning.
-  void begin(bool forward) {
+  void begin(Op op, const Tensor& dbias = {}) {
     const Attention& call = attention;
     const bool has_qv = bool(record.tensor<"qv">());
-    const bool aliased = forward && !has_qv && call.k.size(-1) > kNarrowHeadDim && are_leading_columns(call.v, call.k);
+    const bool aliased =
+        op == Op::kForward && !has_qv && call.k.size(-1) > kNarrowHeadDim && are_leading_columns(call.v, call.k);
     launcher_.relocate(record);
-    layouts_ = Layouts(call, has_qv || aliased);
+    layouts_ = Layouts(call, has_qv || aliased, op != Op::kJvp && blocks_bias(call, dbias, gpu));
     if (aliased) record.tensor<"k">().drop_leading_columns(call.v.size(-1));
     fill_features(record, params_, [&](py::handle object) { return launcher_.read(object); });
     record.add_features(signature);
@@ -74,18 +80,18 @@ class Launcher::Call : public Supplier {
 
   const Tiles& tiles(Op op, Queries queries) override { return chosen(op, queries).tiles; }
 
-  std::span<const Entry> kernels(Op op, Queries queries) override {
+  const Kernels& kernels(Op op, Queries queries) override {
     Choice& choice = chosen(op, queries);
-    if (choice.kernels.empty()) {
-      auto loaded = entries_of(launcher_.catalogue_.attr("load")(choice.solution));
-      if (choice.kernels.empty()) choice.kernels = std::move(loaded);  // another thread may have been quicker
+    if (!choice.kernels.main.kernel) {
+      auto loaded = kernels_of(launcher_.catalogue_.attr("load")(choice.solution));
+      if (!choice.kernels.main.kernel) choice.kernels = std::move(loaded);  // another thread may have been quicker
     }
     for (const py::handle launched : launcher_.records_) launched.attr("append")(choice.solution);
     return choice.kernels;
   }
 
   const Entry& random_bytes_kernel() override {
-    return held_.emplace_back(Op{}, Queries{-1}, launcher_.helper(Key().add('r'), "random_bytes")).choice->kernels[0];
+    return held_.emplace_back(Op{}, Queries{-1}, launcher_.helper(Key().add('r'), "random_bytes")).choice->kernels.main;
   }
 
   std::array<void*, 3> workspaces(const std::array<i64, 3>& bytes) override {
@@ -162,25 +168,26 @@ bool Launcher::forward(py::handle attention, py::handle out, py::handle lse, py:
   Call call(*this, attention);
   const Tensor written[] = {read(out), read(lse), read(random_bytes)};
   if (!as_it_is && !(call.conforms() && load_bytes(written[0]) == kCellBytes)) return false;
-  call.begin(/*forward=*/true);
+  call.begin(Op::kForward);
   Plan plan(call.gpu);
   plan_forward(plan, call, call.attention, {written[0], written[1], written[2]});
   run(plan);
   return true;
 }
 
-bool Launcher::backward(py::handle attention, py::handle given, bool as_it_is, bool sums_dbias) {
+bool Launcher::backward(py::handle attention, py::handle given, bool as_it_is) {
   Call call(*this, attention);
   Record<Gradients> record(given);
   const Gradients gradients = gradients_of(record);
+  const bool sums_dbias = gradients.dbias && is_summed(call.attention, gradients.dbias);
   if (!as_it_is) {
     const auto rows = {&gradients.out, &gradients.dout, &gradients.dq, &gradients.dk, &gradients.dv};
-    if (!call.conforms() || gradients.dbias ||
+    if (!call.conforms() || (sums_dbias && gradients.deterministic) ||
         !std::ranges::all_of(rows, [](const Tensor* tensor) { return load_bytes(*tensor) == kCellBytes; }))
       return false;
   }
   relocate(record);
-  call.begin(/*forward=*/false);
+  call.begin(Op::kBackward, gradients.dbias);
   int slot = 0;
   for (const py::handle gradient : record.get<"dcaptured">())
     call.attention.params.captured[slot++ % Captured::kMaxTensors].gradient = read(gradient).pointer<float>();
@@ -201,7 +208,7 @@ void Launcher::jvp(py::handle attention, py::handle out, py::handle lse, py::han
   relocate(record);
   const Tangents tangents{record.tensor<"q">(),    record.tensor<"k">(),   record.tensor<"v">(),
                           record.tensor<"bias">(), record.tensor<"out">(), record.tensor<"lse">()};
-  call.begin(/*forward=*/false);
+  call.begin(Op::kJvp);
   const bool aligned_bias = has_aligned_runs(call.attention.bias) && has_aligned_runs(tangents.bias);
   record.add_features(call.signature.add(aligned_bias));
   call.own_fields = [&](py::dict& fields) {
@@ -225,7 +232,7 @@ bool Launcher::append(py::handle given, py::handle rotated_q) {
   key.add('a', call.k.size(-1), call.v.size(-1), call.rotary_cos.size(-1), record.number<"rotary_interleaved", bool>());
   record.add_features(key);
   Plan plan(gpu_);
-  plan_append(plan, helper(key, "append", given)->kernels[0], call, read(rotated_q));
+  plan_append(plan, helper(key, "append", given)->kernels.main, call, read(rotated_q));
   run(plan);
   return true;
 }
@@ -242,7 +249,7 @@ void Launcher::combine(py::handle out_partial, py::handle lse_partial, py::handl
                              .splits = int(parts.size(-5)),
                              .max_queries = int(whole.size(-3))};
   Plan plan(gpu_);
-  plan_combine(plan, helper(Key().add('c', whole.dtype, whole.size(-1)), "combine", out)->kernels[0], params,
+  plan_combine(plan, helper(Key().add('c', whole.dtype, whole.size(-1)), "combine", out)->kernels.main, params,
                params.batch, whole.size(-1));
   run(plan);
 }
@@ -258,14 +265,8 @@ void Launcher::block_table(const std::vector<std::pair<py::handle, py::handle>>&
     params.lists[kind] = {read(lists[kind].first).by_query(), indices.by_score(), saturate(indices.size(-1))};
   }
   Plan plan(gpu_);
-  plan.add(helper(Key().add('b'), "block_table")->kernels[0], params, table.size(-4) * table.size(-3) * table.size(-2));
-  run(plan);
-}
-
-void Launcher::fill_scores(py::handle given, py::handle sums) {
-  const Tensor out = read(given);
-  Plan plan(gpu_);
-  plan_fill_scores(plan, helper(Key().add('f', out.dtype), "fill_scores", given)->kernels[0], out, read(sums));
+  plan.add(helper(Key().add('b'), "block_table")->kernels.main, params,
+           table.size(-4) * table.size(-3) * table.size(-2));
   run(plan);
 }
 
@@ -280,7 +281,7 @@ std::shared_ptr<Launcher::Choice> Launcher::choice(const Key& key, Make make) {
 
 template <class... Arguments>
 std::shared_ptr<Launcher::Choice> Launcher::helper(const Key& key, const char* name, Arguments... arguments) {
-  return choice(key, [&] { return Choice{.kernels = entries_of(catalogue_.attr(name)(arguments...))}; });
+  return choice(key, [&] { return Choice{.kernels = kernels_of(catalogue_.attr(name)(arguments...))}; });
 }
 
 Tensor Launcher::read(py::handle object) const {

@@ -12,12 +12,11 @@ class Launcher {
   Launcher(const Gpu& gpu, py::object catalogue, py::object stream, py::object allocate, py::object address_of);
 
   bool forward(py::handle call, py::handle out, py::handle lse, py::handle random_bytes, bool as_it_is);
-  bool backward(py::handle call, py::handle gradients, bool as_it_is, bool sums_dbias);
+  bool backward(py::handle call, py::handle gradients, bool as_it_is);
   void jvp(py::handle attention, py::handle out, py::handle lse, py::handle tangents);
   bool append(py::handle call, py::handle rotated_q);
   void combine(py::handle out_partial, py::handle lse_partial, py::handle out, py::handle lse);
   void block_table(const std::vector<std::pair<py::handle, py::handle>>& lists, py::handle table);
-  void fill_scores(py::handle out, py::handle sums);
 
   static inline int generation = 0;  // the choices of earlier ones are void
   static inline bool separate_workspaces = false;
@@ -29,7 +28,7 @@ class Launcher {
   struct Choice {
     Tiles tiles;
     py::object solution;
-    std::vector<Entry> kernels;  // loaded when first needed
+    Kernels kernels;  // loaded when first needed
   };
 
   template <class Make>

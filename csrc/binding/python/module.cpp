@@ -44,6 +44,7 @@ void bind_drivers(py::module_& module) {
 void bind_arithmetic(py::module_& module) {
   module.attr("COUNTER_SLOTS") = kCounterSlots;
   module.attr("HELPER_THREADS") = kHelperThreads;
+  module.attr("PREPARING_WAVES") = kPreparingWaves;
   module.attr("COMBINE_COLUMNS") = kCombineColumns;
   module.attr("SHORT_KEYS") = kShortKeys;
   module.attr("NARROW_HEAD_DIM") = kNarrowHeadDim;
@@ -66,11 +67,11 @@ void bind_arithmetic(py::module_& module) {
            "reads_head"_a = false);
   using MaybeBox = std::optional<Box>;
   py::class_<Tiles>(module, "Tiles")
-      .def(py::init<int, int, int, int, int, bool, bool, bool, bool, bool, std::optional<Listing>, MaybeBox, MaybeBox,
-                    MaybeBox, MaybeBox, MaybeBox>(),
+      .def(py::init<int, int, int, int, int, bool, bool, bool, bool, bool, int, std::optional<Listing>, MaybeBox,
+                    MaybeBox, MaybeBox, MaybeBox, MaybeBox>(),
            "queries"_a, "keys"_a, "packed_heads"_a, "head_dim"_a, "resident_blocks"_a, "few_queries"_a, "persistent"_a,
-           "folds_statistics"_a, "deterministic"_a, "whole"_a, "listing"_a, "q"_a = py::none(), "k"_a = py::none(),
-           "v"_a = py::none(), "out"_a = py::none(), "dout"_a = py::none())
+           "folds_statistics"_a, "deterministic"_a, "whole"_a, "bias_block"_a, "listing"_a, "q"_a = py::none(),
+           "k"_a = py::none(), "v"_a = py::none(), "out"_a = py::none(), "dout"_a = py::none())
       .def("query_tiles", &Tiles::query_tiles)
       .def("key_tiles", &Tiles::key_tiles)
       .def("backward_workspaces", &Tiles::backward_workspaces);
@@ -83,7 +84,8 @@ void bind_calls(py::module_& module) {
   module.def("is_column_major", [](py::handle values) { return is_column_major(read_tensor(values)); });
 
   py::class_<Gpu>(module, "Gpu")
-      .def(py::init<int, int, int, i64, i64>(), "units"_a, "wave_size"_a, "xcds"_a, "l2_bytes"_a, "max_grid_threads"_a);
+      .def(py::init<int, int, int, i64, i64, double>(), "units"_a, "wave_size"_a, "xcds"_a, "l2_bytes"_a,
+           "max_grid_threads"_a, "bytes_per_clock"_a);
   py::class_<Launcher>(module, "Launcher")
       .def(py::init<Gpu, py::object, py::object, py::object, py::object>(), "gpu"_a, "catalogue"_a, "stream"_a,
            "allocate"_a, "address_of"_a = py::none())
@@ -92,8 +94,7 @@ void bind_calls(py::module_& module) {
       .def("jvp", &Launcher::jvp)
       .def("append", &Launcher::append)
       .def("combine", &Launcher::combine)
-      .def("block_table", &Launcher::block_table)
-      .def("fill_scores", &Launcher::fill_scores);
+      .def("block_table", &Launcher::block_table);
   module.def("forget_choices", [] { ++Launcher::generation; });
   module.def("separate_workspaces", [](bool on) { return std::exchange(Launcher::separate_workspaces, on); });
 

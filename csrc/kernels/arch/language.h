@@ -16,6 +16,8 @@
 template <class T, int kSize>
 using Vector = T __attribute__((ext_vector_type(kSize)));
 
+DEVICE void pdl_wait() {}
+
 #define FLASH_CK_KERNEL(name, Kernel)                                                                \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(Kernel::kThreads, Kernel::kThreads), \
                             amdgpu_waves_per_eu(Kernel::kOccupancy))) void                           \
@@ -40,7 +42,7 @@ struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {
 };
 
 // PDL: from sm_90 on, a kernel starts while the one before it still runs, which hides the time that a launch takes.
-// One that needs nothing from that kernel waits for it at its own end, so that the next can still count on both.
+// One that overlaps that kernel has its last block wait for it, so that the next can still count on both.
 DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -63,7 +65,7 @@ DEVICE void pdl_trigger() {
     if (!flash_ck::overlaps_last_launch(params)) pdl_wait();                                           \
     pdl_trigger();                                                                                     \
     Kernel::run(params, *reinterpret_cast<Kernel::Shared*>(shared));                                   \
-    if (flash_ck::overlaps_last_launch(params)) pdl_wait();                                            \
+    if (flash_ck::overlaps_last_launch(params) && blockIdx.x == gridDim.x - 1) pdl_wait();             \
   }
 
 #endif

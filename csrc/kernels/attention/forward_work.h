@@ -11,6 +11,7 @@ namespace flash_ck {
 template <class Config>
 struct ForwardWork {
   static constexpr int kTileQueries = Config::kIndexed ? 1 : Config::kQueries / Config::kPackedHeads;
+  static constexpr bool kMayBeWhole = Config::kSplit && Config::kHeadDim <= kNarrowHeadDim;
 
   Sequence sequence;
   Band band;
@@ -24,6 +25,10 @@ struct ForwardWork {
   If<Config::kIndexed, ChosenKeys> chosen;
 
   DEVICE bool exists() const { return u32(first_query) < u32(sequence.queries.capacity); }
+  // Whether a kernel for splits has all of the keys after all, and so the results themselves.
+  DEVICE bool is_whole(const AttentionParams& params) const {
+    return kMayBeWhole && splits == 1 && params.whole.out.data;
+  }
   DEVICE Range queries_of_rows(u32 first, u32 count) const {
     return {first_query + int(first / Config::kPackedHeads),
             first_query + int((first + count - 1) / Config::kPackedHeads) + 1};
@@ -48,8 +53,7 @@ struct ForwardWork {
 
   static DEVICE ForwardWork find(const AttentionParams& params, u32 index) {
     // Requests of like lengths end together without being cut up so finely. The items that are left over have no work.
-    const bool alike =
-        Config::kSplit && Config::kFewQueries && params.splits_if_alike && lengths_are_alike(params.keys, params.batch);
+    const bool alike = Config::kSplit && params.splits_if_alike && lengths_are_alike(params.keys, params.batch);
     ForwardWork work{};
     work.splits = alike ? params.splits_if_alike : params.splits;
     if (alike && index >= u32(params.work_items) / params.splits * work.splits) return work;
@@ -60,20 +64,22 @@ struct ForwardWork {
     Item item = one_tile ? Item{int(index / heads) - 1, int(index % heads), 0, 1}
                          : find_item<Config::kXcds>(params.queries, params.batch, heads, params.heads_per_sweep,
                                                     kTileQueries, index, params.batch_first);
-    if (Config::kFewQueries && !alike && (one_tile || !params.queries.offsets) && params.keys.used)
+    const bool queues = !Config::kPersistent || params.work_items > block_count();
+    if (Config::kFewQueries && !alike && queues && (one_tile || !params.queries.offsets) && params.keys.used)
       item.sequence =
           longest_first(params.batch, item.sequence, item.sequence, [&](int i) { return params.keys.used[i]; });
     work.sequence = find_sequence<Config::kPaged, Config::kPaddedPages>(params, item.sequence);
     work.band = Band::of(params, work.sequence);
-    work.head = item.head % head_groups * Config::kPackedHeads;
-    work.kv_head = u32(work.head) / (u32(params.heads) / params.kv_heads);
-    work.split = item.head / head_groups;
-    const SequenceLists lists(params, params.queries, item.sequence, item.head % head_groups, kTileQueries);
+    work.split = work.splits == 1 ? 0 : item.head / head_groups;
+    const int head_group = item.head - work.split * head_groups;
+    work.head = head_group * Config::kPackedHeads;
+    work.kv_head = head_groups == params.kv_heads ? head_group : u32(work.head) / (u32(params.heads) / params.kv_heads);
+    const SequenceLists lists(params, params.queries, item.sequence, head_group, kTileQueries);
     int tile = item.tiles - 1 - item.tile;  // last first: under a causal mask it is the longest
     if constexpr (Config::kListed) tile = lists.tile_of(item, tile);
     work.first_query = serves(params, work.sequence) ? tile * kTileQueries : -1;
-    work.first_output =
-        one_tile && Config::kSplit ? (item.sequence + 1) * params.max_queries : work.sequence.queries.first;
+    work.first_output = one_tile && Config::kSplit && !work.is_whole(params) ? (item.sequence + 1) * params.max_queries
+                                                                             : work.sequence.queries.first;
     Range keys = work.band.keys_of({work.first_query, work.first_query + kTileQueries});
     if constexpr (Config::kIndexed) {
       work.chosen = {work.sequence.queries.template token<const int>(params.indices, 0, work.first_query), params.topk,

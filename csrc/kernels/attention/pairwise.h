@@ -3,6 +3,7 @@
 
 #include "attention/place.h"
 #include "attention/sequence.h"
+#include "tile/blocked.h"
 
 namespace flash_ck {
 
@@ -72,6 +73,20 @@ class PairwiseFragment {
 
  private:
   Held runs_[Scores::kLaneRows][Scores::kLaneColumns / kRun];
+};
+
+// The first block of a wave's scores, in one that has been copied into blocks: see pipelines/block_scores.h.
+template <class T, class Place>
+DEVICE T* first_block(const View& view, const Sequence& sequence, const Place& place) {
+  return locate<T>(view, sequence.batch, place.first_head, place.top()) +
+         u32(place.left()) * Place::Scores::Lanes::kSize;
+}
+
+template <class T, class Place>
+struct PairwiseBlocks : BlockedFragment<T, typename Place::Scores> {
+  DEVICE void load(const AttentionParams&, const View& view, const Sequence& sequence, const Place& place) {
+    BlockedFragment<T, typename Place::Scores>::load(first_block<const T>(view, sequence, place), view.token);
+  }
 };
 
 }  // namespace flash_ck

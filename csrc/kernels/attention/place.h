@@ -29,6 +29,10 @@ struct QueriesDown {
     return column;
   }
 
+  // The wave's first row and column, where heads are not packed.
+  DEVICE int top() const { return first_query + first_row; }
+  DEVICE int left() const { return first_key; }
+
   // The columns of a row that are in the band. They count from the lane's first, which makes each a constant.
   DEVICE Range in(const Band& band, int r) const { return band.keys_of_all({query(r), query(r) + 1}) - key(r, 0); }
   DEVICE Block block(int i) const {
@@ -49,6 +53,9 @@ struct KeysDown {
   DEVICE int query(int, int c) const { return first_query + Scores::lane_column() + Scores::column_offset(c); }
   DEVICE int head(int) const { return first_head; }
   DEVICE int key(int r, int = 0) const { return first_key + Scores::lane_row() + Scores::row_offset(r); }
+
+  DEVICE int top() const { return first_key; }
+  DEVICE int left() const { return first_query; }
 
   DEVICE Range in(const Band& band, int r) const { return band.queries_of_all({key(r), key(r) + 1}) - query(r, 0); }
   DEVICE Block block(int i) const { return {first_query + i * Block::Scores::kColumns, first_head, first_key}; }

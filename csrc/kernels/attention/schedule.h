@@ -34,6 +34,7 @@ struct Item {
 // of each of its heads, then the next. Blocks go round-robin to the XCDs, and each XCD gets neighbouring heads.
 template <int kXcds>
 DEVICE Item deal(u32 item, u32 heads, u32 tiles, u32 heads_per_sweep) {
+  if (kXcds == 1 && tiles == 1) return {0, int(item), 0, 1};  // a short sequence would spend long on the divisions
   const u32 first_head = item / tiles / heads_per_sweep * heads_per_sweep;
   const u32 width = min(heads_per_sweep, heads - first_head), rest = item - first_head * tiles;
   u32 head = rest % width;
@@ -55,6 +56,19 @@ DEVICE Item find_item(const Sequences& side, int batch, int heads, int heads_per
   if (!slots.contains(slot)) return {sequence, 0, 0, 0};  // the offsets are out of order
   const Item dealt = deal<kXcds>(item - slots.begin * heads, heads, slots.size(), heads_per_sweep);
   return {sequence, dealt.head, dealt.tile, dealt.tiles};
+}
+
+// The item that follows the last one of this sequence and head, or of any that is dealt in the same sweep.
+DEVICE u32 end_of_sweep(const Sequences& side, int batch, const Progress& order, int sequence, u32 head) {
+  auto heads_through = [&](u32 last, u32 heads) {
+    return min(last - last % order.heads_per_sweep + order.heads_per_sweep, heads);
+  };
+  if (!side.offsets)
+    return heads_through(sequence * order.heads + head, batch * order.heads) *
+           dense_slots(side.tokens, order.tile_tokens);
+  const u32 first = first_slot(side, batch, sequence, order.tile_tokens),
+            slots = first_slot(side, batch, sequence + 1, order.tile_tokens) - first;
+  return first * order.heads + heads_through(head, order.heads) * slots;
 }
 
 // Which of so many pieces of work has the rank-th greatest `length(piece)`, to within an eighth. Taken in that order,
@@ -88,11 +102,16 @@ DEVICE int longest_first(int count, int rank, int otherwise, Length length) {
 // Whether no sequence has an eighth more keys than the mean.
 DEVICE bool lengths_are_alike(const Sequences& keys, int batch) {
   float longest = 0, total = 0;
+  constexpr int kInFlight = 4;  // each load goes all the way to memory
   NO_UNROLL
-  for (int entry = lane_index(); entry < batch; entry += kWaveSize) {
-    const float length = keys.used[entry];
-    longest = max_number(longest, length);
-    total += length;
+  for (int first = lane_index(); first < batch; first += kInFlight * kWaveSize) {
+    UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const int entry = first + i * kWaveSize;
+      const float length = keys.used[min(entry, batch - 1)];
+      longest = max_number(longest, length);
+      total += entry < batch ? length : 0;
+    }
   }
   return wave_any(max_lanes<kWaveSize>(longest) * batch <= sum_lanes<kWaveSize>(total) * 1.125f);
 }

@@ -47,9 +47,11 @@ class Score {
     }
   }
 
-  // Starts the loads that the tile will need.
-  DEVICE void fetch(const Place& place) {
+  // These start the loads that the tile will need.
+  DEVICE void fetch_bias(const Place& place) {
     if constexpr (kPresent<Bias>) bias_.load(params_, params_.bias, sequence_, place);
+  }
+  DEVICE void fetch_mask(const Place& place) {
     if constexpr (kMasks) mask_.fetch(params_, sequence_, place);
   }
 
@@ -99,7 +101,9 @@ class Score {
   float scale_, factor_;
   bool scales_first_;
   float slopes_[Scores::kLaneRows];
-  If<kPresent<Bias>, PairwiseFragment<Bias, Place, Config::kAlignedBias>> bias_;
+  If<kPresent<Bias>,
+     If<Config::kBlockedBias, PairwiseBlocks<Bias, Place>, PairwiseFragment<Bias, Place, Config::kAlignedBias>>>
+      bias_;
   If<kMasks, ElementMask<Config, Place>> mask_;
 };
 

@@ -26,11 +26,13 @@ struct Lse {
 // Each query's weights are taken relative to a reference score, which need only be near its maximum. The reference
 // moves when a score beats it by kSlack, and so most tiles exchange nothing between lanes and rescale nothing.
 // With kTight it follows closely, for weights that are to be multiplied by something large.
-template <class Scores, class Weight, bool kTight = false>
+template <class Scores, class Weight, class Element, bool kTight = false>
 class Softmax {
   static constexpr int kRows = Scores::kLaneRows;
   // In powers of two. fp8 spends its range on small weights: the largest stays under 240, where e4m3fnuz ends.
-  static constexpr float kSlack = sizeof(Weight) == 1 ? 0.75f : kTight ? 1 : 8, kHeadroom = sizeof(Weight) == 1 ? 7 : 0;
+  // So does fp16 where it stands in for bf16.
+  static constexpr float kSlack = sizeof(Weight) == 1 ? 0.75f : kTight ? 1 : 8;
+  static constexpr float kHeadroom = sizeof(Weight) == 1 || (kSame<Weight, f16> && kSame<Element, bf16>) ? 7 : 0;
 
  public:
   struct Totals {

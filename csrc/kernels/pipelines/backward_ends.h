@@ -1,8 +1,8 @@
 // The kernels on either side of the backward pass proper. A block takes one tile of queries of one head.
 #pragma once
 
-#include "attention/schedule.h"
 #include "pipelines/backward_queries.h"
+#include "pipelines/progress.h"
 
 namespace flash_ck {
 
@@ -15,14 +15,16 @@ struct QueryTileKernel {
 
   struct Tile {
     Span queries;
-    int head, first_query, slot;
+    int sequence, head, first_query, slot;
 
     DEVICE bool exists() const { return u32(first_query) < u32(queries.capacity); }
   };
 
   static DEVICE Tile find(const Params& params, int index) {
-    const Item item = find_item<1>(params.queries, params.batch, params.heads, params.heads, Config::kQueries, index);
-    return {find_span(params.queries, params.batch, item.sequence), item.head,
+    // A token's heads are neighbours in memory, so all go together unless the main kernel is to keep pace.
+    const int sweep = params.prepared.heads_per_sweep ? params.prepared.heads_per_sweep : params.heads;
+    const Item item = find_item<1>(params.queries, params.batch, params.heads, sweep, Config::kQueries, index);
+    return {find_span(params.queries, params.batch, item.sequence), item.sequence, item.head,
             item.tiles ? item.tile * Config::kQueries : -1,
             first_slot(params.queries, params.batch, item.sequence, Config::kQueries) + item.tile};
   }
@@ -35,7 +37,11 @@ struct BackwardPrepare : QueryTileKernel<Config> {
   static constexpr int kRowLanes = QueryStatistics<Config>::kLanes;
 
   static DEVICE void run(const AttentionParams& params, None&) {
-    if (params.turns && block_index() == 0 && thread_index() == 0) *params.turns = 0;  // the first ticket
+    if (block_index() == 0) {
+      if (params.turns && thread_index() == 0) *params.turns = 0;  // the first ticket
+      reset(params.prepared, thread_index(), Base::kThreads);
+      reset(params.summed, thread_index(), Base::kThreads);
+    }
     if (const int further = block_index() - params.work_items; params.dk_sum.data && further >= 0)
       return clear_sums(params, u64(further) * Base::kThreads + thread_index());
     const auto tile = Base::find(params, block_index());
@@ -51,8 +57,7 @@ struct BackwardPrepare : QueryTileKernel<Config> {
       query.commit(params, *workspace.statistics(), row);
     }
 
-    for (int i = thread_index(); i < Config::kQueries * workspace.kDqColumns / 4; i += Base::kThreads)
-      reinterpret_cast<Words<4>*>(workspace.dq().origin)[i] = Words<4>{};
+    workspace.clear_dq({0, Config::kQueries}, thread_index(), Base::kThreads);
     if (params.turns && thread_index() < kSemaphores) workspace.semaphores()[thread_index()] = 0;
   }
 
@@ -69,19 +74,33 @@ struct BackwardFinish : QueryTileKernel<Config> {
   using Base = QueryTileKernel<Config>;
   using T = typename Base::T;
   using Part = Fragment<Config::kBlockSize, Config::kBlockSize, 32>;
+  static constexpr int kWaves = Base::kThreads / kWaveSize;
 
   static DEVICE void run(const AttentionParams& params, None&) {
-    if (const int further = block_index() - params.work_items; further >= 0)
+    auto follow = [&](auto end) {
+      if (!params.overlaps) return;
+      wait_for(params.summed, end(), wave_index(), kWaves);
+      wait_for(params.prepared, block_index() + 1, kWaves - 1 - wave_index(), kWaves);  // there may be no keys
+      block_sync();
+    };
+    if (const int further = block_index() - params.work_items; further >= 0) {
+      follow([] { return kNoItemLeft; });
       return sum_splits(params, u64(further) * Base::kThreads + thread_index());
-    // Last tile first: what was summed last may still be in the L2.
-    const auto tile = Base::find(params, params.work_items - 1 - block_index());
+    }
+    // After the main kernel, the last tile goes first: what was summed last may still be in the L2.
+    const auto tile = Base::find(params, params.overlaps ? block_index() : params.work_items - 1 - block_index());
     if (!tile.exists()) return;
+    follow([&] {
+      const u32 kv_head = u32(tile.head) / (u32(params.heads) / params.kv_heads);
+      const u32 splits = u32(params.summed.heads) / params.kv_heads;
+      return end_of_sweep(params.keys, params.batch, params.summed, tile.sequence, (kv_head + 1) * splits - 1);
+    });
     const Workspace<Config> workspace(params, tile.slot, tile.head);
     constexpr int kAcross = Workspace<Config>::kDqColumns / Part::kColumns,
                   kParts = Config::kQueries / Part::kRows * kAcross;
 
     UNROLL
-    for (int first = 0; first < kParts; first += Base::kThreads / kWaveSize) {
+    for (int first = 0; first < kParts; first += kWaves) {
       const int part = first + wave_index(), row = part / kAcross * Part::kRows,
                 column = part % kAcross * Part::kColumns;
       if (part >= kParts) break;

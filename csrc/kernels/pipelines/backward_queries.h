@@ -7,9 +7,11 @@
 
 namespace flash_ck {
 
-// Eight lanes work out one query's statistics, in two steps: `fetch` starts the loads and `commit` ends them.
+// These work in two steps: `fetch` starts the loads, and the other ends them.
+
+// Eight lanes multiply one query's out by its dout.
 template <class Config>
-class QueryStatistics {
+class OutputProduct {
   using T = typename Config::Element;
 
  public:
@@ -17,11 +19,7 @@ class QueryStatistics {
 
   DEVICE void fetch(const AttentionParams& params, const Span& span, int head, int query) {
     *this = {};
-    if (params.delta.data && query < span.capacity) stored_delta_ = span.token<float>(params.delta, head, query);
     if (query >= span.length) return;
-    const float* lse = span.token<const float>(params.lse, head, query);
-    lse_ = {*lse, params.lse_remainder ? *beside(lse, params.lse, params.lse_remainder) : 0};
-    if (params.dlse.data) dlse_ = *span.token<const float>(params.dlse, head, query);
     UNROLL
     for (int i = 0; i < kCells; ++i) {
       const int column = (i * kLanes + thread_index() % kLanes) * kWidth;
@@ -31,15 +29,36 @@ class QueryStatistics {
     }
   }
 
-  DEVICE void commit(const AttentionParams& params, Statistics<Config>& statistics, int row) const {
+  DEVICE float sum() const {
     float dot = 0;
     UNROLL
     for (int i = 0; i < kWidth * kCells; ++i)
       dot = fused(element_of<T>(out_[i / kWidth], i % kWidth), element_of<T>(dout_[i / kWidth], i % kWidth), dot);
-    dot = sum_lanes<kLanes>(dot);
-    if (thread_index() % kLanes != 0) return;
+    return sum_lanes<kLanes>(dot);
+  }
+
+ private:
+  static constexpr int kWidth = 16 / sizeof(T), kCells = ceil_div(Config::kValueDim, kWidth* kLanes);
+
+  Words<4> out_[kCells] = {}, dout_[kCells] = {};
+};
+
+// One lane makes the query's statistics of that.
+template <class Config>
+class QueryLse {
+ public:
+  DEVICE void fetch(const AttentionParams& params, const Span& span, int head, int query) {
+    *this = {};
+    if (params.delta.data && query < span.capacity) stored_delta_ = span.token<float>(params.delta, head, query);
+    if (query >= span.length) return;
+    const float* lse = span.token<const float>(params.lse, head, query);
+    lse_ = {*lse, params.lse_remainder ? *beside(lse, params.lse, params.lse_remainder) : 0};
+    if (params.dlse.data) dlse_ = *span.token<const float>(params.dlse, head, query);
+  }
+
+  DEVICE void commit(const AttentionParams& params, float product, Statistics<Config>& statistics, int row) const {
     const bool blind = magnitude(lse_.value) == kInfinity;
-    const float lse = blind ? kInfinity : lse_.value, delta = blind ? 0 : dot - dlse_;
+    const float lse = blind ? kInfinity : lse_.value, delta = blind ? 0 : product - dlse_;
     statistics.base[row] = is_large(lse) ? lse : 0;
     statistics.shift[row] = (is_large(lse) ? lse_.remainder : lse) * -kLog2e;
     statistics.delta[row] = delta;
@@ -50,12 +69,29 @@ class QueryStatistics {
   }
 
  private:
-  static constexpr int kWidth = 16 / sizeof(T), kCells = ceil_div(Config::kValueDim, kWidth* kLanes);
-
-  Words<4> out_[kCells] = {}, dout_[kCells] = {};
   Lse lse_;
   float dlse_ = 0;
   float* stored_delta_ = nullptr;
+};
+
+// Both, by the same eight lanes.
+template <class Config>
+class QueryStatistics {
+ public:
+  static constexpr int kLanes = OutputProduct<Config>::kLanes;
+
+  DEVICE void fetch(const AttentionParams& params, const Span& span, int head, int query) {
+    lse_.fetch(params, span, head, query);
+    product_.fetch(params, span, head, query);
+  }
+  DEVICE void commit(const AttentionParams& params, Statistics<Config>& statistics, int row) const {
+    const float product = product_.sum();
+    if (thread_index() % kLanes == 0) lse_.commit(params, product, statistics, row);
+  }
+
+ private:
+  OutputProduct<Config> product_;
+  QueryLse<Config> lse_;
 };
 
 // Scales a wave's part of the sums, and rounds it into dq.

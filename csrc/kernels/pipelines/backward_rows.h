@@ -19,6 +19,7 @@ class BackwardRows {
   using TilePlace = KeysDown<Fragment<Scores::Lanes::kSize, Scores::kRows, Config::kQueries>>;
   using Stats = Statistics<Config>;
   using Mods = typename Config::Mods;
+  using Output = typename Config::Output;
   using BiasGradient = typename Config::BiasGradient;
 
  public:
@@ -57,6 +58,11 @@ class BackwardRows {
     }
   }
 
+  // As may this, in place of `begin`'s.
+  DEVICE void fetch_bias(typename Work::Step step) {
+    score_.fetch_bias({step.first_query() + first_column_, step.head, place_.first_key});
+  }
+
   // Whether a tile is on the band's edge, or has statistics that the quick form would round too coarsely.
   DEVICE bool is_careful(typename Work::Step step) const {
     bool large = kFoldsLse && is_unusual(params_.scale);
@@ -67,11 +73,12 @@ class BackwardRows {
   }
 
   // Starts on a tile of queries. None of this needs the scores, so it can overlap their product.
-  DEVICE void begin(typename Work::Step step) {
+  DEVICE void begin(typename Work::Step step, bool with_bias = true) {
     place_.first_query = step.first_query() + first_column_;
     place_.first_head = step.head;
     score_.enter_heads(place_);
-    score_.fetch(place_);
+    if (with_bias) fetch_bias(step);
+    score_.fetch_mask(place_);
     dropout_.seed(params_, work_.sequence.batch, step.head);
     dropout_.draw(place_);
   }
@@ -111,14 +118,24 @@ class BackwardRows {
     if constexpr (kLateCapSlope) dp.update([&](float x, int r, int c) { return x * cap_slopes_(r, c); });
   }
 
+  // The gradients that the sums stand for.
+  template <class Sums>
+  DEVICE Sums final_dk(const Sums& sums) const {
+    return scaled(sums, params_.scale);
+  }
+  template <class Sums>
+  DEVICE Sums final_dv(const Sums& sums) const {
+    return scaled(sums, Config::kDropout ? params_.keep_scale : 1);
+  }
+
   // `sums` holds the columns from `first_column` on.
   template <class Sums>
   DEVICE void store_dk(const Sums& sums, int first_column = 0) const {
-    store(sums, params_.scale, params_.dk, first_column, Config::kHeadDim);
+    store(final_dk(sums), params_.dk, first_column, Config::kHeadDim);
   }
   template <class Sums>
   DEVICE void store_dv(const Sums& sums, int first_column = 0) const {
-    store(sums, Config::kDropout ? params_.keep_scale : 1, params_.dv, first_column, Config::kValueDim);
+    store(final_dv(sums), params_.dv, first_column, Config::kValueDim);
   }
 
  protected:
@@ -178,7 +195,12 @@ class BackwardRows {
   }
 
   DEVICE void add_to_other_gradients(const Scores& ds) const {
-    if constexpr (kPresent<BiasGradient>) add_to_bias_gradient(ds);
+    if constexpr (Config::kSumsBiasGradient && Config::kBlockedBias) {
+      float* const corner = first_block<float>(params_.dbias, work_.sequence, place_);
+      BlockedSums<Scores::Lanes::kSize, Scores::kColumns>{corner, int(params_.dbias.token)}.add(ds, 0, 0);
+    } else if constexpr (kPresent<BiasGradient>) {
+      add_to_bias_gradient(ds);
+    }
     if constexpr (Mods::kReads > 0)
       add_captured_gradients<Mods>(params_.captured, work_.sequence.batch, place_, unmodified_, modified_gradients_);
   }
@@ -198,22 +220,28 @@ class BackwardRows {
     }
   }
 
+  // In a copy: if fp32 is stored from the sums' own registers, ptxas spills some of them throughout the loop.
   template <class Sums>
-  DEVICE void store(const Sums& sums, float gain, const View& view, int first_column, int columns) const {
-    using Output = typename Config::Output;
+  DEVICE Sums scaled(const Sums& sums, float gain) const {
+    const int live = work_.sequence.keys.length;
+    Sums copy;
+    Sums::for_each([&](int r, int c) { copy.set(r, c, sums(r, c) * gain); });
+    if (kSame<Output, float> || place_.first_key + Scores::kRows > live)
+      copy.update([&](float x, int r, int) { return place_.key(r) < live ? x : 0; });
+    return copy;
+  }
+
+  template <class Sums>
+  DEVICE void store(const Sums& gradient, const View& view, int first_column, int columns) const {
     const Span& span = work_.sequence.keys;
-    // In a copy: if fp32 is stored from the sums' own registers, ptxas spills some of them throughout the loop.
-    Sums scaled;
-    Sums::for_each([&](int r, int c) { scaled.set(r, c, sums(r, c) * gain); });
-    if (kSame<Output, float> || place_.first_key + Scores::kRows > span.length)
-      scaled.update([&](float x, int r, int) { return place_.key(r) < span.length ? x : 0; });
     // If ptxas sees that half of a block of sums is never stored, it serialises the products that make them.
     if (kSame<Output, float> && columns % 16 != 0) columns = wave_uniform(columns);
     auto row = [&](int r) -> Output* {
       if (place_.key(r) >= span.capacity) return nullptr;
       return span.token<Output>(view, work_.kv_head, place_.key(r)) + work_.split * view.split + first_column;
     };
-    store_rows<Output, kMayAdd>(scaled, columns - first_column, row, kMayAdd && params_.splits > 1 && view.split == 0);
+    store_rows<Output, kMayAdd>(gradient, columns - first_column, row,
+                                kMayAdd && params_.splits > 1 && view.split == 0);
   }
 
   const AttentionParams& params_;

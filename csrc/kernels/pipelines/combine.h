@@ -1,7 +1,7 @@
 // Merges the results of attention over disjoint sets of keys, by their LSEs.
 #pragma once
 
-#include "attention/sequence.h"
+#include "attention/schedule.h"
 #include "attention/softmax.h"
 
 namespace flash_ck {
@@ -31,6 +31,10 @@ struct Combine {
 
   // Two splits are the commonest, and have the most rows.
   static DEVICE void run(const Params& params, Shared&) {
+    if (params.overlaps) {
+      if (lengths_are_alike(params.keys, params.key_batch)) return;
+      pdl_wait();
+    }
     if (params.splits <= 2 && params.log2_split_lanes == 0)
       merge<2>(params, 0);
     else

@@ -55,14 +55,15 @@ class ForwardRows {
 
   // Starts on the walk's next step, with the loads of its bias and mask. It may follow the last tile's `weigh` at once,
   // and may take the last step twice.
-  DEVICE void begin(int step) {
+  DEVICE void begin(int step, bool with_bias = true) {
     if constexpr (!Config::kListed)
       place_.first_key = step * Config::kKeys;
     else if constexpr (Score<Config, Place>::kReadsPlaces || Config::kDropout)
       place_.first_key = max(walker_.take(step).tile, 0) * Config::kKeys;
     if constexpr (Config::kIndexed) entries_.fetch(place_.chosen, place_.first_key);
     place_.first_query = opaque(place_.first_query);  // or each element of a bias keeps an address in registers
-    score_.fetch(place_);
+    if (with_bias) score_.fetch_bias(place_);
+    score_.fetch_mask(place_);
   }
 
   // Starts the load of the step's bits, if it has any. That may need the registers that the scores will take.
@@ -76,6 +77,13 @@ class ForwardRows {
       const Place place{work_.first_query, work_.head, place_.first_row, visit.tile * Config::kKeys};
       bits_.fetch(params_, work_, place, partial_steps_.row(), visit.slot, place_.first_row);
     }
+  }
+
+  // In the optimistic loop, a bias in blocks is loaded as soon as the last one has been added, in place of `begin`'s.
+  static constexpr bool kEarlyBias = Config::kBlockedBias && !Config::kListed;
+  DEVICE void fetch_next_bias(int step) {
+    if constexpr (kEarlyBias)
+      score_.fetch_bias({place_.first_query, place_.first_head, place_.first_row, max(step - 1, 0) * Config::kKeys});
   }
 
   // Makes the tile's random bytes, best while its product runs.
@@ -102,6 +110,7 @@ class ForwardRows {
     auto keep = [&](auto weight) { weights.round([&](int r, int c) { return dropout_.apply(weight(r, c), r, c); }); };
     const bool careful = step < carefree_from_;
     make_logits(scores);
+    fetch_next_bias(step);
     if (rarely(careful)) {
       if constexpr (!Config::kListed) place_.first_key = step * Config::kKeys;
       if (!Config::kListed || step == fetched_step_) hide_unseen(scores);
@@ -146,20 +155,24 @@ class ForwardRows {
   };
   DEVICE Normalisers finish() const {
     const float gain = (Config::kDropout ? params_.keep_scale : 1) * descale(params_.v_descale);
+    const bool whole = work_.is_whole(params_);
+    const Results results =
+        whole ? params_.whole : Results{params_.out, params_.lse, params_.lse_remainder, params_.max_logits};
+    float* const first_lse = origin<float>(results.lse);
     Normalisers normalisers;
     UNROLL
     for (int r = 0; r < Scores::kLaneRows; ++r) {
       const auto totals = softmax_.template finish<kPresent<Sink>>(r, sink(r));
       normalisers.of[r] = totals.normaliser * gain;
       const float max_logit = Config::kMaxLogits ? softmax_.max_logit(r) : 0;
-      float* lse = destination<float>(params_.lse, r);
-      if (!params_.lse.data || !lse || Scores::lane_column() != 0) continue;
+      if (!(bool(results.lse.data) & has_token(r) & (Scores::lane_column() == 0))) continue;
+      float* const lse = first_lse + offset(results.lse, r);
       const Lse total = is_live(r) ? totals.lse : Lse{};
       *lse = total.value;
-      if (params_.lse_remainder) *beside(lse, params_.lse, params_.lse_remainder) = total.remainder;
-      if (Config::kMaxLogits && params_.max_logits)
-        *beside(lse, params_.lse, params_.max_logits) = is_live(r) ? max_logit : -kInfinity;
-      if constexpr (Config::kSplit && Config::kFewQueries) {
+      if (results.lse_remainder) *beside(lse, results.lse, results.lse_remainder) = total.remainder;
+      if (Config::kMaxLogits && results.max_logits)
+        *beside(lse, results.lse, results.max_logits) = is_live(r) ? max_logit : -kInfinity;
+      if (Config::kSplit && !whole) {
         // The splits that no block takes are marked as having seen no key.
         NO_UNROLL
         for (int ahead = work_.splits; work_.split + ahead < params_.splits; ahead += work_.splits)
@@ -178,12 +191,16 @@ class ForwardRows {
   // `output` holds the columns from `first_column` on.
   template <class Sums>
   DEVICE void store(const Sums& output, int first_column = 0) const {
+    if constexpr (Work::kMayBeWhole) {
+      if (work_.is_whole(params_)) return store<typename Config::WholeOutput>(params_.whole.out, output, first_column);
+    }
     store(params_.out, output, first_column);
   }
-  template <class Sums>
+  template <class T = Output, class Sums>
   DEVICE void store(const View& out, const Sums& output, int first_column) const {
-    store_rows<Output>(output, Config::kValueDim - first_column,
-                       [&](int r) { return destination<Output>(out, r, first_column); });
+    T* const first = origin<T>(out) + first_column;
+    store_rows<T>(output, Config::kValueDim - first_column,
+                  [&](int r) { return has_token(r) ? first + offset(out, r) : nullptr; });
   }
 
   DEVICE bool all_live() const { return queries().end <= work_.band.queries; }
@@ -243,15 +260,20 @@ class ForwardRows {
       return -kInfinity;
   }
 
-  // Null for a row that has no token.
-  template <class T>
-  DEVICE T* destination(const View& view, int r, int column = 0) const {
-    const Span& span = work_.sequence.queries;
+  DEVICE bool has_token(int r) const {
     constexpr int kUsedRows = Work::kTileQueries * Config::kPackedHeads;
     const bool spare = kUsedRows < Config::kQueries && place_.row(r) >= kUsedRows;
-    if (spare || place_.query(r) >= span.capacity) return nullptr;
-    return locate<T>(view, span.entry, place_.head(r), work_.first_output + place_.query(r)) +
-           (Config::kSplit ? work_.split * view.split : 0) + column;
+    return !spare & (place_.query(r) < work_.sequence.queries.capacity);
+  }
+
+  // Where the tile's first row goes, and how far from it the lane's r-th does.
+  template <class T>
+  DEVICE T* origin(const View& view) const {
+    return locate<T>(view, work_.sequence.queries.entry, work_.head, work_.first_output + work_.first_query) +
+           (Config::kSplit ? work_.split * view.split : 0);
+  }
+  DEVICE i64 offset(const View& view, int r) const {
+    return place_.row(r) / Config::kPackedHeads * view.token + place_.row(r) % Config::kPackedHeads * view.head;
   }
 
   // Masks one side of the band.
@@ -266,7 +288,7 @@ class ForwardRows {
   const Work& work_;
   Place place_;
   Score<Config, Place> score_;
-  Softmax<Scores, Weight, kTight> softmax_;
+  Softmax<Scores, Weight, typename Config::Element, kTight> softmax_;
   Dropout<Place, Config::kDropout> dropout_;
   Walker<Config::kListed> walker_;
   If<Config::kListed, PartialSteps> partial_steps_;

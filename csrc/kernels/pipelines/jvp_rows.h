@@ -64,8 +64,8 @@ class JvpRows : public RowsUnderJvp<Config, Scores> {
     for (int r = 0; r < Scores::kLaneRows; ++r) {
       const float sum = Scores::row_sum(dlse_[r]);
       dlse_[r] = this->is_live(r) ? sum * (normalisers.of[r] / gain) : 0;
-      float* const stored = this->template destination<float>(params_.dlse, r);
-      if (stored && Scores::lane_column() == 0) *stored = dlse_[r];
+      if (this->has_token(r) && Scores::lane_column() == 0)
+        this->template origin<float>(params_.dlse)[this->offset(params_.dlse, r)] = dlse_[r];
     }
     dout.update([&](float x, int r, int c) { return fused(-dlse_[r], out(r, c), x); });
     this->normalise(out, normalisers);

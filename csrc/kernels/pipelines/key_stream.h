@@ -13,9 +13,9 @@ class KeyStream {
   using Stored = typename Config::CacheElement;
   using Product = Mma<typename Config::Factor, Config::kBlockSize>;
   static constexpr int kThreads = Config::kWaves * kWaveSize, kKeys = Config::kKeys;
-  // An fp8 cache that is widened late is copied as if each two of its elements were one T.
+  // An fp8 cache that is widened late is copied as if each two of its elements were one factor.
   static constexpr int kPairing = Config::kWidensLate ? 2 : 1;
-  using Copied = If<Config::kWidensLate, T, Stored>;
+  using Copied = If<Config::kWidensLate, typename Product::Element, Stored>;
 
  public:
   // Values that are the keys' leading columns are read from the keys' tile, unless they are fp8 and need an image.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tile/addends.h"
+#include "tile/blocked.h"
 #include "tile/store.h"
 
 namespace flash_ck {
@@ -60,6 +61,10 @@ class Workspace {
   }
   DEVICE BlockedSums<Config::kBlockSize, kDqColumns> dq() const {
     return {params_.dq_sums + tile_ * (Config::kQueries * kDqColumns)};
+  }
+  DEVICE void clear_dq(Range rows, int thread, int threads) const {
+    for (int i = thread; i < rows.size() * kDqColumns / 4; i += threads)
+      reinterpret_cast<Words<4>*>(dq().origin + rows.begin * kDqColumns)[i] = Words<4>{};
   }
   DEVICE int* semaphores() const { return params_.turns + first_semaphore(tile_); }
 

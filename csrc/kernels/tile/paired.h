@@ -47,12 +47,16 @@ struct PairedColumns {
   }
 };
 
-// The rows that go with PairedRows.
-template <class Mma, int kOuter, int kDepth>
-struct PairedOperands : Operands<Mma, kOuter, kDepth> {
+// The rows that go with PairedRows, from a matrix of T. The product is in fp16, so a row of bf16 is scaled by a power
+// of two into that range. It stays exact down to 2^-28 of its largest element.
+template <class Mma, class T, int kOuter, int kDepth>
+class PairedOperands : public Operands<Mma, kOuter, kDepth> {
   static_assert(Mma::kRun == 2 && Mma::kRowLanes == 4, "for mma.sync's layout");
+  using Rows = Fragment<16, kOuter, kDepth>;
+  static constexpr bool kScales = kSame<T, bf16>;
 
-  // As Operands::load, of a multiple of 16 columns.
+ public:
+  // As Operands::load, of a multiple of 16 columns. Nothing waits for it until `convert`.
   template <int kColumns, class Row>
   DEVICE void load(Row row) {
     this->fill([&](int block, int step) {
@@ -64,6 +68,31 @@ struct PairedOperands : Operands<Mma, kOuter, kDepth> {
       return Words<4>{upper[0], lower[0], upper[1], lower[1]};
     });
   }
+
+  // A row's largest element comes to lie between 2^14 and 2^15.
+  DEVICE void convert() {
+    if constexpr (kScales) {
+      Operands<flash_ck::Mma<T, 16>, kOuter, kDepth> loaded;
+      loaded.fill([&](int block, int step) { return this->operands[block][step]; });
+      float largest[Rows::kLaneRows] = {}, gains[Rows::kLaneRows];
+      Rows::for_each([&](int r, int c) { largest[r] = max_number(largest[r], magnitude(loaded(r, c))); });
+      UNROLL
+      for (int r = 0; r < Rows::kLaneRows; ++r) {
+        const int exponent = max((bit_cast<int>(Rows::row_max(largest[r])) >> 23) - 14, 1);
+        units_[r] = bit_cast<float>(exponent << 23);
+        gains[r] = bit_cast<float>((254 - exponent) << 23);
+      }
+      this->round([&](int r, int c) { return loaded(r, c) * gains[r]; });
+    }
+  }
+
+  template <class Products>
+  DEVICE void unscale(Products& products) const {
+    if constexpr (kScales) products.update([&](float x, int r, int) { return x * units_[r]; });
+  }
+
+ private:
+  float units_[Rows::kLaneRows];
 };
 
 // The sums of a product with PairedColumns. A lane's even columns come before its odd ones in the registers.

@@ -119,6 +119,7 @@ inline u32 pack_fp8(float a, float b, float c, float d) {
 inline void atomic_add(float* sum, float x) { *sum += x; }
 inline int atomic_increment(int* counter) { return (*counter)++; }
 // Blocks run one after another, so a flag that is polled twice will never change: the scheduler reports the deadlock.
+inline void back_off() {}
 inline int load_acquire(const int* flag) {
   sim::yield();
   return *flag;

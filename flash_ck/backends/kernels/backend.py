@@ -38,7 +38,7 @@ class Kernels:
             call = call._replace(
                 cu_seqlens_q=call.cu_seqlens_q.cummax(0).values, cu_seqlens_k=call.cu_seqlens_k.cummax(0).values
             )
-        if self._launcher.backward(call, gradients, False, False):
+        if self._launcher.backward(call, gradients, False):
             return
         if _has_no_sequences(call) or not gradients.lse.numel():
             _clear(gradients.dq, gradients.dk, gradients.dv, gradients.dbias, gradients.delta)
@@ -47,8 +47,6 @@ class Kernels:
         call = conform.attention(call, forward=False)
         head_dim, value_dim = call.q.size(-1), call.v.size(-1)
         call, dbias = _bias_gradient_buffer(call, gradients)
-        if dbias is not None:
-            self._launcher.fill_scores(dbias, None)  # the kernels skip what the band hides
         written = gradients._replace(
             out=conform.readable(gradients.out, value_dim),
             dout=conform.readable(gradients.dout, value_dim),
@@ -57,16 +55,12 @@ class Kernels:
             dv=conform.writable(gradients.dv, value_dim),
             dbias=dbias,
         )
-        self._launcher.backward(call, written, True, dbias is not None and dbias.shape != _scores_shape(call))
+        self._launcher.backward(call, written, True)
         conform.copy_back(gradients.dq, written.dq)
         conform.copy_back(gradients.dk, written.dk)
         conform.copy_back(gradients.dv, written.dv)
-        if gradients.dbias is None or dbias is None or dbias is gradients.dbias:
-            return
-        if gradients.deterministic:
+        if gradients.dbias is not None and dbias is not None and dbias is not gradients.dbias:
             gradients.dbias.copy_(dbias.sum_to_size(gradients.dbias.shape))
-        else:
-            self._launcher.fill_scores(gradients.dbias, dbias)
 
     def jvp(self, call: Attention, out: Tensor, lse: Tensor, tangents: Tangents) -> None:
         if _has_no_sequences(call) or not out.numel():
@@ -121,12 +115,8 @@ def _scores_shape(call: Attention) -> tuple[int, ...]:
 
 
 def _bias_gradient_buffer(call: Attention, gradients: Gradients) -> tuple[Attention, Tensor | None]:
-    if call.bias is None or gradients.dbias is None:
-        return call, None
+    """Atomic additions have no order, so in a deterministic pass each score gets an element, to be summed later."""
     full = _scores_shape(call)
-    if call.bias.shape == full:
+    if call.bias is None or gradients.dbias is None or call.bias.shape == full or not gradients.deterministic:
         return call, gradients.dbias
-    if gradients.deterministic:
-        # Atomic additions have no order, so each score gets an element of its own, to be summed afterwards.
-        return call._replace(bias=call.bias.expand(full)), call.bias.new_empty(full)
-    return call, torch.empty_like(gradients.dbias, dtype=torch.float32)
+    return call._replace(bias=call.bias.expand(full)), call.bias.new_empty(full)

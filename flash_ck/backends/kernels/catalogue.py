@@ -22,7 +22,7 @@ from flash_ck.rtc.toolchain.kernel import dtype_name
 from flash_ck.rtc.toolchain.log import logger
 
 Chooser = Callable[[list[Solution]], Solution]
-Loaded = list[tuple[_C.Kernel, int]]  # with the threads of each one's blocks
+Loaded = dict[str, tuple[_C.Kernel, int]]  # by role, with the threads of each one's blocks
 
 # Globals, and not context variables, because the backward pass runs on autograd's threads.
 _forced: Chooser | None = None
@@ -81,7 +81,7 @@ class Catalogue:
         group = call.q.size(-2) // call.k.size(-2)
         problem = _problem_of(call, fields)
         listed = variants.is_listed(problem, batch_invariant)
-        problem = replace(problem, packed_heads=variants.packed_heads(problem, group), _listed=listed)
+        problem = replace(variants.with_heads(problem, group), _listed=listed)
         problem = replace(problem, _short=variants.is_short(problem, many_sequences))
         # A winner is one length's, and the longest sequence of a batch would choose it for all.
         offered = self._offered(problem, tuned=not (batch_invariant or _forced))
@@ -102,8 +102,8 @@ class Catalogue:
         if _loads_every_height and solution._pipeline.persistent and not solution._tiling.few_queries:
             for problem in variants.at_any_height(solution.problem):
                 other = replace(self._offered(problem, tuned=True)[0], problem=problem)
-                self._load(other._purpose, *variants.launched_by(other))
-        return self._load(solution._purpose, *variants.launched_by(solution))
+                self._load(other._purpose, **variants.roles(other))
+        return self._load(solution._purpose, **variants.roles(solution))
 
     def append(self, call: Append) -> Loaded:
         if call.q is not None:
@@ -120,22 +120,20 @@ class Catalogue:
             slot_dtype=None if slots is None else dtype_name(slots.dtype),
             query_dtype=None if cos is None or call.q is None else dtype_name(call.q.dtype),
         )
-        return self._load("an append to a cache", kernel)
+        return self._load("an append to a cache", main=kernel)
 
     def combine(self, out: Tensor) -> Loaded:
-        return self._load("the merging of partial results", helpers.combine(dtype_name(out.dtype), out.size(-1)))
+        return self._load("the merging of partial results", main=helpers.combine(dtype_name(out.dtype), out.size(-1)))
 
     def block_table(self) -> Loaded:
-        return self._load("a BlockMask's table", helpers.block_table())
-
-    def fill_scores(self, out: Tensor) -> Loaded:
-        return self._load("a bias's gradient", helpers.fill_scores(dtype_name(out.dtype)))
+        return self._load("a BlockMask's table", main=helpers.block_table())
 
     def random_bytes(self) -> Loaded:
-        return self._load("dropout's bytes", helpers.random_bytes())
+        return self._load("dropout's bytes", main=helpers.random_bytes())
 
-    def _load(self, what: str, *kernels: Kernel) -> Loaded:
-        return list(zip(self._device.load(kernels, what), (kernel.threads for kernel in kernels), strict=True))
+    def _load(self, what: str, **kernels: Kernel) -> Loaded:
+        loaded = self._device.load(list(kernels.values()), what)
+        return {role: (each, kernels[role].threads) for role, each in zip(kernels, loaded, strict=True)}
 
     def _offered(self, problem: Problem, tuned: bool) -> list[Solution]:
         """Best first. A split call takes the tiles of the unsplit one, by which its splits were chosen."""

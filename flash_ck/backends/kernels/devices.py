@@ -15,6 +15,8 @@ from flash_ck.rtc.toolchain.targets import Target, find_target
 
 
 class Device(ABC):
+    bytes_per_clock = 0.0  # from memory, where that is known
+
     def __init__(self, name: str, target: str, units: int, memory: torch.device) -> None:
         self.name = name  # tuning results are kept by this
         self.target: Target = find_target(target)
@@ -44,7 +46,7 @@ class Device(ABC):
     def _description(self) -> _C.Gpu:
         target = self.target
         threads = 2**32 - 1 if target.vendor == "hip" else 2**62  # HIP counts a grid in threads
-        return _C.Gpu(self.units, target.wave_size, target.xcds, target.l2_mib << 20, max_grid_threads=threads)
+        return _C.Gpu(self.units, target.wave_size, target.xcds, target.l2_mib << 20, threads, self.bytes_per_clock)
 
     def _stream(self) -> int:
         return 0
@@ -84,6 +86,8 @@ class Gpu(Driven):
         target = found.gcnArchName if torch.version.hip else f"sm_{found.major}{found.minor}"
         name = f"{found.name} ({find_target(target).arch})"
         super().__init__(name, target, found.multi_processor_count, torch.device("cuda", index), index)
+        if getattr(found, "clock_rate", 0):  # torch 2.8 does not tell
+            self.bytes_per_clock = 2 * found.memory_clock_rate * found.memory_bus_width / 8 / found.clock_rate
 
     def launcher(self, catalogue: "_C.Catalogue") -> _C.Launcher:
         stream = partial(torch._C._cuda_getCurrentRawStream, self._index)

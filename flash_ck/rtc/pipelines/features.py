@@ -93,6 +93,8 @@ class Features:
     # Only the library's own launches have these, and tuning results do not tell them apart.
     _short: bool = field(default=False, repr=False)  # the tiles for short sequences may serve it
     _most_rows: int = field(default=0, repr=False)  # of a tile, where taller ones would leave much of the GPU idle
+    _blocked_bias: bool = field(default=False, repr=False)  # it has been copied into the order of the registers
+    _band_heads: int = field(default=1, repr=False)  # that may share a tile, to make it narrower across a band
     _listed: bool = field(default=False, repr=False)
     _mask_function: MaskFunction | None = field(default=None, repr=False)
 
@@ -188,14 +190,16 @@ class Features:
     def bytes_held(self) -> int:
         """Roughly what the features keep in registers for each score. A load fills at least a register."""
 
-        def loaded(dtype: object, aligned: bool) -> int:
+        def loaded(dtype: object, packed: bool) -> int:
             if dtype is None:
                 return 0
             itemsize = {"float32": 4, "int32": 4, "int64": 8}.get(str(dtype), 2)
-            return itemsize if aligned and self.op != "bwd" and not self.indexed else max(itemsize, 4)
+            return itemsize if packed else max(itemsize, 4)
 
-        pairwise = loaded(self.bias_dtype, self.aligned_bias) * (1 + self.bias_tangent)
-        pairwise += self.loads_mask * loaded(self.mask_dtype, self.aligned_mask)
+        in_runs = self.op != "bwd" and not self.indexed
+        pairwise = loaded(self.bias_dtype, self._blocked_bias or (in_runs and self.aligned_bias))
+        pairwise *= 1 + self.bias_tangent
+        pairwise += self.loads_mask * loaded(self.mask_dtype, in_runs and self.aligned_mask)
         runs_mods = bool(self.mods) and not (self._listed and self._mask_function and self._mask_function.alone)
         return pairwise + self.dropout + runs_mods + (self.softcap and self.op in ("bwd", "jvp"))
 
@@ -214,6 +218,7 @@ class Features:
         types: dict[str, object] = {}
         values: dict[str, Any] = {
             "kAlignedBias": self.aligned_bias and not self.indexed,
+            "kBlockedBias": self._blocked_bias,
             "kAlignedMask": self.aligned_mask and not self._listed and not self.indexed,
             "kListed": self._listed,
         }

@@ -1,6 +1,7 @@
 """The small kernels that go with the pipelines. None of them has a tiling to choose."""
 
 from flash_ck._C import HELPER_THREADS as THREADS
+from flash_ck._C import PREPARING_WAVES
 from flash_ck.rtc.pipelines.features import Features
 from flash_ck.rtc.pipelines.tiling import Tiling
 from flash_ck.rtc.toolchain.kernel import Kernel, instantiate
@@ -11,18 +12,32 @@ _NO_FUNCTION = "using Mods = NoMods;\nusing MaskBounds = NoBounds;"
 
 def backward_ends(problem: Features, tiling: Tiling, folds_statistics: bool) -> tuple[Kernel, Kernel]:
     """The kernels that run before and after a backward pipeline."""
-    values = {
+    values = _ends_config(problem, tiling, folds_statistics)
+    prepare, finish = (
+        instantiate(name, "pipelines/backward_ends.h", threads=THREADS, types={"Element": problem.dtype}, values=values)
+        for name in ("BackwardPrepare", "BackwardFinish")
+    )
+    return prepare, finish
+
+
+def prepare_ahead(problem: Features, tiling: Tiling, target: Target, folds_statistics: bool) -> Kernel:
+    return instantiate(
+        "PrepareAhead",
+        "pipelines/hopper/prepare_ahead.h",
+        threads=PREPARING_WAVES * target.wave_size,
+        types={"Element": problem.dtype},
+        values=_ends_config(problem, tiling, folds_statistics),
+    )
+
+
+def _ends_config(problem: Features, tiling: Tiling, folds_statistics: bool) -> dict[str, int]:
+    return {
         "kHeadDim": problem.head_dim,
         "kValueDim": problem.value_dim,
         "kQueries": tiling.queries,
         "kBlockSize": tiling.block_size,
         "kFoldsStatistics": folds_statistics,
     }
-    prepare, finish = (
-        instantiate(name, "pipelines/backward_ends.h", threads=THREADS, types={"Element": problem.dtype}, values=values)
-        for name in ("BackwardPrepare", "BackwardFinish")
-    )
-    return prepare, finish
 
 
 def lister(problem: Features, tiling: Tiling, target: Target, wave_rows: int) -> Kernel:
@@ -103,6 +118,17 @@ def fill_scores(dtype: object) -> Kernel:
     header = "pipelines/fill_scores.h"
     return instantiate(
         "FillScores", header, threads=THREADS, params="FillScoresParams", types={"Output": dtype}, values={}
+    )
+
+
+def block_scores(dtype: object, block_size: int) -> Kernel:
+    return instantiate(
+        "BlockScores",
+        "pipelines/block_scores.h",
+        threads=THREADS,
+        params="BlockScoresParams",
+        types={"Element": dtype},
+        values={"kBlockSize": block_size},
     )
 
 

@@ -43,7 +43,7 @@ class Hopper(Pipeline):
         if problem.op == "bwd":
             boxes["dout"] = boxes["q"]
         if _stages_output(problem, tiling):
-            boxes["out"] = (_SWIZZLE_BYTES // 2, 1, _WAVE_ROWS, 1)  # a wave stores its own
+            boxes["out"] = (_SWIZZLE_BYTES // 2, heads, _WAVE_ROWS // heads, 1)  # a wave stores its own
         return boxes
 
     def _own_refusal(self, problem: Features, tiling: Tiling) -> str | None:
@@ -85,4 +85,4 @@ def _needs_gathering(problem: Features) -> bool:
 
 
 def _stages_output(problem: Features, tiling: Tiling) -> bool:
-    return tiling.stages_output and problem.op == "fwd" and tiling.packed_heads(problem) == 1
+    return tiling.stages_output and problem.op == "fwd" and 1 in (problem.packed_heads, tiling.packed_heads(problem))

@@ -16,9 +16,9 @@ _decode_fp8 = partial(_decode, stages=2, widens_late=True)
 _decode_reworked = partial(Tiling, queries=16, waves=1, queries_in_registers=True, suits=Suits(rows=16, reworked=True))
 
 
-def _short(keys: int, *, up_to: int = 0, plain: bool = False, **more: Any) -> Tiling:
+def _short(keys: int, *, up_to: int = 0, plain: bool = False, head_dim: int = 128, **more: Any) -> Tiling:
     """Short sequences are bound by memory, so their blocks are small enough for many to be resident."""
-    return Tiling(keys=keys, suits=Suits(keys=up_to or keys, plain=plain), **more)
+    return Tiling(keys=keys, suits=Suits(keys=up_to or keys, plain=plain, head_dim=head_dim), **more)
 
 
 _short_forward = partial(_short, stages=2, asynchronous=True, queries_in_registers=True, fp8=False)
@@ -43,7 +43,8 @@ AMPERE = Tables(
             _held(queries=128, keys=64, occupancy=2, suits=PLAIN),
             _held(queries=64, keys=64, occupancy=2),
             _short_forward(16, queries=16, waves=1, occupancy=24),
-            _short_forward(16, up_to=128, plain=True, queries=32, waves=2, occupancy=12),
+            _short_forward(16, up_to=128, plain=True, queries=32, waves=2, stages=3, occupancy=12),
+            _short_forward(32, up_to=128, head_dim=32, queries=64, occupancy=7),
             _short_forward(32, up_to=128, queries=64, occupancy=6),
         ),
         tier(
@@ -86,6 +87,7 @@ AMPERE = Tables(
             _streamed(queries=64, keys=64, occupancy=2),
             _whole(16, queries=16, waves=1, occupancy=8),
             _whole(32, queries=32, waves=2, occupancy=6),
+            _whole(64, queries=32, stages=2, occupancy=4, head_dim=32),
             _whole(64, queries=32, stages=2, occupancy=3),
             _whole(96, queries=32, waves=6, stages=2, occupancy=2),
             _whole(128, queries=32, stages=2, occupancy=2),
@@ -117,16 +119,18 @@ AMPERE = Tables(
     ),
 )
 
-_hopper = partial(Tiling, stages=2)
+_hopper = partial(Tiling, stages=2, packs_bands=True)
 _ping_pong = partial(_hopper, ping_pong=True)
 _staged = partial(_ping_pong, stages_output=True)
 # Few queries are bound by memory, which TMA reads a few percent faster than any loop of loads.
 _few = partial(_hopper, queries=64, stages=4, fp8=False, suits=SHORT)
 _two_groups = partial(_hopper, queries=64, keys=64, waves_per_query=2, fp8=False)
 _LONG = Suits(plain=True, from_queries=4096)
+_BIASED = Suits(plain=True, blocked_bias=True)
+_BRIEF = Suits(plain=True, to_keys=512)  # a call of one round ends sooner on small steps
 _LATENT_DECODE = Suits(rows=512)  # up to four tokens of 128 heads
-# It is 12% faster at head dim 64 and 4% at 128, but with a bias no faster. Under a causal mask, the warpgroups of head
-# dim 64 have unequal work, and do better without ping-pong.
+# It is 12% faster at head dim 64 and 4% at 128, but no faster with a bias in its own layout. Under a causal mask, the
+# warpgroups of head dim 64 have unequal work, and do better without ping-pong.
 _optimistic = partial(_staged, optimistic=True, suits=PLAIN)
 _optimistic_64 = partial(_optimistic, keys=64, stages=6, query_stages=2)
 
@@ -140,6 +144,7 @@ HOPPER = Tables(
             _optimistic_64(queries=256, suits=Suits(plain=True, causal=False)),
             _optimistic_64(queries=256, ping_pong=False),
             _optimistic_64(queries=192, ping_pong=False),
+            _optimistic_64(queries=256, stages=4, ping_pong=False, suits=_BIASED),
             _staged(queries=256, keys=64, stages=4, suits=PLAIN),
             _staged(queries=192, keys=64, stages=4, suits=LIGHT),
             _staged(queries=128, keys=128, stages=3, suits=PLAIN),
@@ -153,16 +158,20 @@ HOPPER = Tables(
             _few(keys=64, queries_in_registers=True),
             _optimistic(queries=192, keys=80, stages=3, suits=_LONG),
             _optimistic(queries=192, keys=64, stages=4),
+            _optimistic(queries=192, keys=64, stages=3, suits=_BIASED),
             _staged(queries=192, keys=80, stages=3, suits=_LONG),
             _staged(queries=192, keys=64, stages=4, suits=PLAIN),
             _staged(queries=192, keys=64, suits=LIGHT),
+            _staged(queries=128, keys=64, stages=4, packs_bands=False, suits=_BRIEF),
             _staged(queries=128, keys=128, suits=PLAIN),
             _staged(queries=128, keys=64),
             _hopper(queries=192, keys=96, stages=3, fp8=True),  # it spills, and stays for those who name it
         ),
         tier(192, _hopper(queries=128, keys=128, suits=PLAIN), _hopper(queries=128, keys=64), value_dim=128),
         tier(192, _hopper(queries=128, keys=96, suits=PLAIN), _hopper(queries=128, keys=64)),
-        tier(256, _ping_pong(queries=128, keys=64, suits=LIGHT), _hopper(queries=128, keys=32)),
+        tier(
+            256, _few(keys=64, stages=3), _ping_pong(queries=128, keys=64, suits=LIGHT), _hopper(queries=128, keys=32)
+        ),
         tier(
             576,
             _two_groups(shared_values=True, suits=_LATENT_DECODE),

@@ -50,6 +50,8 @@ class Pipeline(ABC):
         types, values = problem.score_config()
         types |= {"Element": problem.dtype, "Output": "float32" if partial else problem.output_dtype}
         types["Factor"] = "tf32" if problem.tf32 and target.vendor == "cuda" else problem.dtype
+        if tiling.widens_late:
+            types["Factor"] = "float16"  # one instruction widens a pair to it, and four to bf16
         values |= {
             "kHeadDim": problem.head_dim,
             "kValueDim": problem.value_dim,
@@ -68,9 +70,14 @@ class Pipeline(ABC):
                 "kDeterministic": problem.deterministic and not tiling.whole,  # which has no sum to put in order
             }
         else:
-            types |= {"CacheElement": problem.cache_dtype, "Sink": problem.sink_dtype}
+            types |= {
+                "WholeOutput": problem.output_dtype,
+                "CacheElement": problem.cache_dtype,
+                "Sink": problem.sink_dtype,
+            }
             values |= {
                 "kSplit": partial,
+                "kPersistent": self.persistent,
                 "kFewQueries": tiling.few_queries,
                 "kPaged": problem.page_size > 0,
                 "kPaddedPages": problem.page_size == 1,  # any call with left padding asks for this size

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, fields
 
 from flash_ck._C import SHORT_KEYS
+from flash_ck.limits import MAX_FORWARD_HEAD_DIM
 from flash_ck.rtc.pipelines.features import Features
 
 
@@ -16,15 +17,22 @@ class Suits:
     plain: bool = False  # only without the features that keep more in registers
     light: bool = False  # only with few of them: up to two bytes for each score
     causal: bool = True
+    to_keys: float = math.inf
     from_queries: int = 0
     reworked: bool = False  # only for values that are widened or transposed on their way: fp8, or column-major
     pages: int = 1  # only for page sizes that are multiples of this; with 0, for none
     dropout: bool = True
+    blocked_bias: bool = False  # a bias in blocks does not count as one of those features
+    head_dim: int = MAX_FORWARD_HEAD_DIM  # only up to this
 
     def rank(self, problem: Features) -> int:
         """-1 for a tiling made for so few keys, 0 for so few queries, 1 for one that suits, and 2 for the rest."""
         held = problem.bytes_held
-        if problem.causal and not self.causal:
+        if self.blocked_bias and problem._blocked_bias:
+            held -= 2
+        if max(problem.head_dim, problem.value_dim) > self.head_dim:
+            return 2
+        if (problem.causal and not self.causal) or problem.seqlen_k > self.to_keys:
             return 2
         if self.reworked and not problem.reworks_values:
             return 2
@@ -70,6 +78,8 @@ class Tiling:
     query_slices: int = field(default=1, compare=False)  # on NVIDIA: so many of those waves share out the scores
     whole: bool = False  # a block takes all of a sequence's keys, and the pass is one launch
 
+    # Its waves wait for one another, so along a band it is best filled with few queries of several heads.
+    packs_bands: bool = field(default=False, compare=False)
     shared_kib: int = field(default=0, compare=False)  # what it needs, where some of its family have less
     column_major_kib: int = field(default=0, compare=False)  # and with column-major values, whose image is padded
     fp8: bool | None = field(default=None, compare=False)  # only for fp8 products; or, if False, never
@@ -104,7 +114,7 @@ class Tiling:
 
     def packed_heads(self, problem: Features) -> int:
         """As many of the problem's as divide them and fit."""
-        most = problem.packed_heads
+        most = max(problem.packed_heads, problem._band_heads if self.packs_bands and problem.causal else 1)
         return max(count for count in range(1, min(most, self.queries) + 1) if most % count == 0)
 
 

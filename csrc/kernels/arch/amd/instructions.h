@@ -7,6 +7,7 @@ namespace flash_ck {
 
 DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+DEVICE int block_count() { return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x(); }
 
 // Orders LDS alone. On RDNA a fence would also wait for the global loads that are meant to stay in flight.
 DEVICE void block_sync() {
@@ -214,6 +215,7 @@ DEVICE void atomic_add(float* sum, float x) {
 DEVICE int atomic_increment(int* counter) {
   return __scoped_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
+DEVICE void back_off() { __builtin_amdgcn_s_sleep(16); }
 DEVICE int load_acquire(const int* flag) {
   return __scoped_atomic_load_n(flag, __ATOMIC_ACQUIRE, __MEMORY_SCOPE_DEVICE);
 }

@@ -173,6 +173,7 @@ DEVICE void atomic_add(float* sums, Vector<float, 4> x) {
 DEVICE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
 // Returns the counter and advances it, from `last` back to 0.
 DEVICE u32 atomic_cycle(u32* counter, u32 last) { return atomicInc(counter, last); }
+DEVICE void back_off() { asm volatile("nanosleep.u32 500;"); }
 DEVICE int load_acquire(const int* flag) {
   int value;
   asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");

@@ -35,8 +35,11 @@ class BackwardGroup {
   // the making of dS.
   static constexpr bool kPairwise =
       kPresent<typename Config::Bias> || (kPresent<typename Config::Mask> && !Config::kListed);
+  // A bias in blocks takes few enough registers to be loaded a step early.
+  static constexpr bool kEarlyBias = Config::kBlockedBias && kDepth <= 128;
   static constexpr bool kEarlyDv = kQueries == kGroupRows;
-  static constexpr bool kEarlyDp = kMakesDk && !kCramped && !(kMakesBoth && kPairwise);
+  static constexpr bool kEarlyDp =
+      kMakesDk && !kCramped && !(kMakesBoth && kPairwise && !(kEarlyBias && kEarlyDv && kDepth <= 64));
 
   static constexpr int kBothGroupsBarrier = 1, kGroupBarriers = 2;  // named barriers; 0 is block_sync's
 
@@ -60,7 +63,10 @@ class BackwardGroup {
       Gradients sums;
       sums.dk.clear();
       sums.dv.clear();
-      if (const Step first = steps.first(params_.lists); steps.has(first)) stream(work, steps, first, rows, sums);
+      if (const Step first = steps.first(params_.lists); steps.has(first)) {
+        stream(work, steps, first, rows, sums);
+        if (Shared::stages_gradients(params_) && stage_gradients(work, rows, sums)) return;
+      }
       if constexpr (kMakesDk) rows.store_dk(sums.dk);
       if constexpr (kMakesDv) rows.store_dv(sums.dv);
     });
@@ -70,18 +76,19 @@ class BackwardGroup {
   DEVICE void stream(const Work& work, const HeadWalks<Config>& steps, Step step, Rows& rows, Gradients& sums) {
     const int live_queries = wave_uniform(work.band.queries);
     first_slot_ = wave_uniform(work.first_slot);
-    take_queries(rows, step, count_);
+    if constexpr (kEarlyBias) rows.fetch_bias(step);
+    take_queries(rows, step, query_count_);
     shared_.key_channel.wait(key_count_);
     clear_rows_outside(wave_uniform(work.band.live_keys() - work.first_key), kKeys, shared_.keys, shared_.values);
 
     Step before{{}, -1};
     NO_UNROLL
-    for (; steps.has(step); ++count_) {
+    for (; steps.has(step); ++count_, ++query_count_) {
       const Step next = steps.after(params_.lists, step);
-      const u32 stage = shared_.query_channel.stage(count_);
+      const u32 stage = shared_.query_channel.stage(query_count_);
       clear_rows_outside({0, live_queries - step.first_query()}, kQueries, shared_.queries[stage], shared_.dout[stage]);
       Rounded weights, ds;
-      differentiate(step, stage, rows, sums, weights, ds);
+      differentiate(step, steps.has(next) ? next : step, stage, rows, sums, weights, ds);
 
       auto start_dk_and_look_ahead = [&] {
         if constexpr (kCramped) {
@@ -95,14 +102,14 @@ class BackwardGroup {
         } else {
           proxy_fence();  // for its reads of the statistics, which `publish_ds` otherwise covers
         }
-        if (steps.has(next)) take_queries(rows, next, count_ + 1);
+        if (steps.has(next)) take_queries(rows, next, query_count_ + 1);
       };
       auto end_products = [&] {
         wait_for_products<0>();
         if constexpr (kMakesDv && !kCramped) pin(sums.dv), pin(weights);
         if constexpr (kMakesDk) pin(sums.dk);
         if constexpr (kMakesDk && !kCramped) pin(ds);
-        shared_.query_channel.release(count_);
+        shared_.query_channel.release(query_count_);
       };
       if (before.head < 0) {
         start_dk_and_look_ahead();
@@ -128,8 +135,31 @@ class BackwardGroup {
     add_dq(before, dq, count_ - 1);
   }
 
+  // Tells whether TMA is to store the wave's rows.
+  DEVICE bool stage_gradients(const Work& work, const Rows& rows, const Gradients& sums) {
+    constexpr int kParts = Shared::kGradientStages;
+    const int first_row = group_row() + wave_row(), part = first_row / kQueries;
+    const u32 count = (key_count_ - 1) * kParts + part, stage = shared_.query_channel.stage(query_count_ + part);
+    UNROLL
+    for (int i = 0; i < kParts; ++i) shared_.query_channel.wait(query_count_++);
+    auto write = [&]<class Sums>(auto& tile, const Sums& gradient) {
+      Operands<Mma<T, 16>, 16, Sums::kColumns> rounded;
+      rounded.round([&](int r, int c) { return gradient(r, c); });
+      tile.write(rounded, first_row % kQueries);
+    };
+    if constexpr (kMakesDk) write(shared_.queries[stage], rows.final_dk(sums.dk));
+    if constexpr (kMakesDv) write(shared_.dout[stage], rows.final_dv(sums.dv));
+    shared_.gradient_channel.reserve(count);
+    if (lane_index() == 0) shared_.borrowed_stages[part] = stage;
+    proxy_fence();
+    wave_sync();
+    shared_.gradient_channel.publish(count);
+    return wave_uniform(Shared::can_store(work, first_row));
+  }
+
   // Makes P and dS, and starts dV.
-  DEVICE void differentiate(Step step, u32 stage, Rows& rows, Gradients& sums, Rounded& weights, Rounded& ds) {
+  DEVICE void differentiate(Step step, Step next, u32 stage, Rows& rows, Gradients& sums, Rounded& weights,
+                            Rounded& ds) {
     Scores scores, dp;
     const bool careful = rows.is_careful(step);
     const Stats& stats = shared_.stats[stage];
@@ -145,11 +175,12 @@ class BackwardGroup {
     start_product<Sum::kSet, T, kDepth>(scores, shared_.keys.rows(group_row()), shared_.queries[stage].rows(),
                                         less_lse);
     if constexpr (kEarlyDp) start_dp();
-    rows.begin(step);
+    rows.begin(step, !kEarlyBias);
     if constexpr (kMakesDk) shared_.ds_channel.reserve(count_);
 
     wait_for_products<kEarlyDp>(scores);
     rows.weigh(scores, stats, weights, careful);
+    if constexpr (kEarlyBias) rows.fetch_bias(next);
     if constexpr (kMakesDk && !kCramped && !kEarlyDp) start_dp();
     if constexpr (kMakesDv && kEarlyDv) start_dv();
 
@@ -226,7 +257,8 @@ class BackwardGroup {
   const AttentionParams& params_;
   Shared& shared_;
   const int wave_;
-  u32 count_ = 0, key_count_ = 0;  // the tiles of queries, and of keys, that are done with
+  u32 count_ = 0, key_count_ = 0;  // the steps, and the tiles of keys, that are done with
+  u32 query_count_ = 0;            // and the stages of queries, borrowed ones too
   int first_slot_;
 };
 
@@ -238,11 +270,16 @@ struct HopperBackward {
   static constexpr int kThreads = Team::kThreads, kOccupancy = 1;
 
   static DEVICE void run(const Params& params, Shared& shared) {
-    Team::run([&] { shared.init(Team::kConsumerWaves); },
+    Team::run([&] { shared.init(params, Team::kConsumerWaves); },
               [&](int wave) {
-                if (wave == 0) shared.load(params);
-                if (wave == 1) shared.schedule(params.attention);
-                if (Config::kDeterministic && wave >= 2) shared.order_dq(params.attention, wave - 2);
+                if (wave == kLoadingWave)
+                  shared.load(params);
+                else if (wave == kSchedulingWave)
+                  shared.schedule(params.attention);
+                else if (Config::kDeterministic)
+                  shared.order_dq(params.attention, wave - 2);
+                else if (Shared::kMayStage && wave == 2)
+                  shared.store_gradients(params, Team::kConsumerWaves);
               },
               [&](int wave) {
                 if constexpr (Config::kKeys > kGroupRows)

@@ -17,6 +17,13 @@ struct BackwardBuffers {
   // One is being written, one read, and one lets the warpgroups drift a step apart.
   static constexpr int kDsStages = 3;
   static constexpr int kSemaphoreWaves = 2;
+  static constexpr bool kOverlaps = !Config::kDeterministic && !Config::kListed;  // the kernels on either side of it
+  // A pair of multiprocessors writes 32 bytes a clock, so dK and dV take about two steps to leave. They borrow so many
+  // of the queries' stages after the item's last step, and TMA stores them while the next item runs.
+  static constexpr int kGradientStages = kKeys / kQueries;
+  // Wider heads lack the registers, and a deterministic pass the wave.
+  static constexpr bool kMayStage =
+      kSame<typename Config::Output, T> && max(kDepth, kWidth) <= 128 && !Config::kDeterministic;
 
   SwizzledTile<T, kKeys, kDepth> keys;
   SwizzledTile<T, kKeys, kWidth> values;
@@ -30,27 +37,32 @@ struct BackwardBuffers {
   Channel<kDsStages> ds_channel;
   WorkQueue<Work> queue;
   Channel<kSemaphoreWaves> semaphore_channel;
+  Channel<kGradientStages> gradient_channel;
+  u32 borrowed_stages[kGradientStages];
 
-  DEVICE void init(int consumer_waves) {
+  DEVICE void init(const HopperParams& params, int consumer_waves) {
+    prefetch(params.q), prefetch(params.dout), prefetch(params.k), prefetch(params.v);
     key_channel.init(consumer_waves);
     query_channel.init(consumer_waves);
     ds_channel.init(consumer_waves, kKeys / 16);
-    queue.init(consumer_waves + 1 + (Config::kDeterministic ? kSemaphoreWaves : 0));
+    queue.init(consumer_waves + 1 + (Config::kDeterministic ? kSemaphoreWaves : kMayStage));
+    if constexpr (kMayStage) gradient_channel.init(1, consumer_waves / kGradientStages);
     if constexpr (Config::kDeterministic) semaphore_channel.init(consumer_waves);
   }
 
   // Without queries, nothing waits, and no kernel has cleared the tickets' counter.
   DEVICE void schedule(const AttentionParams& params) {
-    if (!Config::kDeterministic || params.queries.tokens == 0) return queue.schedule(params);
+    if (!Config::kDeterministic || params.queries.tokens == 0)
+      return queue.schedule(params, kOverlaps ? params.summed : Progress{});
     auto ticket = [&](u32) { return wave_uniform(lane_index() == 0 ? take_ticket(params) : 0); };
-    queue.schedule(params, ticket(0), ticket);
+    queue.schedule_from(params, ticket(0), ticket);
   }
 
   // The first queries go before the keys, whose only buffer is the last to come free.
   DEVICE void load(const HopperParams& params) {
-    prefetch(params.q), prefetch(params.dout), prefetch(params.k), prefetch(params.v);
-    u32 key_count = 0, count = 0;
+    u32 key_count = 0, count = 0, prepared = 0;
     queue.for_each([&](const Work& work) {
+      wait_until_prepared(params.attention, work, prepared);
       const TileLists& lists = params.attention.lists;
       const HeadWalks<Config> steps = work.steps.uniform();
       const int first = wave_uniform(work.sequence.queries.first), entry = wave_uniform(work.sequence.queries.entry);
@@ -70,6 +82,43 @@ struct BackwardBuffers {
         if (count == first_count) load_keys(params, work, key_channel.reserve(key_count++));
       }
       if (lane_index() == 0) queue.ask_for_more();
+      if (!stages_gradients(params.attention) || count == first_count) return;
+      NO_UNROLL
+      for (int i = 0; i < kGradientStages; ++i, ++count) {
+        query_channel.reserve(count);
+        query_channel.publish(count);
+      }
+    });
+  }
+
+  static DEVICE bool stages_gradients(const AttentionParams& params) { return kMayStage && params.stages_gradients; }
+  // Nothing may be written past a sequence's end, so the wave that has that stores its own rows.
+  static DEVICE bool can_store(const Work& work, int first_row) {
+    return work.first_key + first_row + kStoredRows <= work.sequence.keys.capacity;
+  }
+
+  // Gives the borrowed stages back in the consumers' place.
+  DEVICE void store_gradients(const HopperParams& params, int consumer_waves) {
+    u32 count = 0;
+    queue.for_each([&](const Work& work) {
+      if (!stages_gradients(params.attention) || !work.steps.has(work.steps.first(params.attention.lists))) return;
+      NO_UNROLL
+      for (int first = 0; first < kKeys; first += kQueries, ++count) {
+        gradient_channel.wait(count);
+        const u32 stage = wave_uniform(borrowed_stages[gradient_channel.stage(count)]);
+        const Span& span = work.sequence.keys;
+        NO_UNROLL
+        for (int row = 0; row < kQueries; row += kStoredRows) {
+          if (lane_index() != 0 || !can_store(work, first + row)) continue;
+          const int token = span.first + work.first_key + first + row;
+          queries[stage].store(params.dk, work.kv_head, token, span.entry, row);
+          dout[stage].store(params.dv, work.kv_head, token, span.entry, row);
+        }
+        bulk_commit();
+        bulk_wait_read();
+        if (lane_index() == 0) query_channel.free[stage].arrive(consumer_waves);
+        gradient_channel.release(count);
+      }
     });
   }
 
@@ -93,6 +142,16 @@ struct BackwardBuffers {
   }
 
  private:
+  // The consumers add to dq only after they have had the queries, so the loading wave waits for all of them.
+  static DEVICE void wait_until_prepared(const AttentionParams& params, const Work& work, u32& reached) {
+    if (!kOverlaps || params.prepared.workers == 0) return;
+    const u32 end =
+        end_of_sweep(params.queries, params.batch, params.prepared, work.sequence.batch, work.steps.heads.end - 1);
+    if (end <= reached) return;
+    reached = wave_uniform(wait_for(params.prepared, end));
+    global_proxy_fence();
+  }
+
   DEVICE void load_keys(const HopperParams& params, const Work& work, Barrier& full) {
     if (lane_index() != 0) return;
     const Span& span = work.sequence.keys;

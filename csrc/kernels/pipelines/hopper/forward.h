@@ -20,11 +20,11 @@ class HopperForward {
   static constexpr int kThreads = Team::kThreads, kOccupancy = 1;
 
   static DEVICE void run(const Params& params, Shared& shared) {
-    Team::run([&] { shared.init(Team::kConsumerWaves); },
+    Team::run([&] { shared.init(params, Team::kConsumerWaves); },
               [&](int wave) {
-                if (wave == 0)
+                if (wave == kLoadingWave)
                   shared.load(params);
-                else if (wave == 1)
+                else if (wave == kSchedulingWave)
                   shared.queue.schedule(params.attention);
                 else if constexpr (kWidens)
                   shared.widen_values(wave - 2);
@@ -149,13 +149,14 @@ class HopperForward {
     wait_for_products<0>(scores);
     end_scores();
     rows.weigh(scores);
+    rows.fetch_next_bias(step);
     weights.round([&](int r, int c) { return scores(r, c); });
     rows.look_ahead(step);
     if (step > steps.begin) clear_dead_values(live, step);
 
     NO_UNROLL
     while (step > steps.begin) {
-      rows.begin(--step);
+      rows.begin(--step, !Rows::kEarlyBias);
       channel.wait(cursor_);
       ping_pong_wait();
       start_scores(scores, queries, cursor_);
@@ -254,12 +255,13 @@ class HopperForward {
       named_arrive(kPingPongBarriers + (group_ == kGroups - 1 ? 0 : group_ + 1), 2 * kGroupThreads);
   }
 
-  // TMA stores whole rows of 16, and nothing may be written past a sequence's end.
+  // TMA stores all of a wave's 16 rows, and nothing may be written past a sequence's end.
   DEVICE void store(const Work& work, const Rows& rows, const Sums& output) {
     if constexpr (Config::kStagesOutput) {
       const Span& span = work.sequence.queries;
-      const int first_query = work.first_query + first_row_;
-      if (first_query + 16 <= span.capacity) {
+      static_assert(16 % Config::kPackedHeads == 0);
+      const int first_query = work.first_query + u32(first_row_) / Config::kPackedHeads;
+      if (first_query + 16 / Config::kPackedHeads <= span.capacity) {
         Operands<Mma<typename Config::Output, 16>, 16, Sums::kColumns> rounded;
         rounded.round([&](int r, int c) { return output(r, c); });
         bulk_wait_read();

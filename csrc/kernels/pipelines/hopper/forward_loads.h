@@ -29,7 +29,9 @@ struct ForwardBuffers {
   Channel<kStages> key_channel, value_channel, wide_channel;
   WorkQueue<Work> queue;
 
-  DEVICE void init(int consumer_waves) {
+  DEVICE void init(const HopperParams& params, int consumer_waves) {
+    prefetch(params.q), prefetch(params.k), prefetch(params.v);
+    if constexpr (Config::kStagesOutput) prefetch(params.out);
     query_channel.init(consumer_waves);
     key_channel.init(consumer_waves);
     value_channel.init(kWideningWaves ? kWideningWaves : consumer_waves);
@@ -40,8 +42,6 @@ struct ForwardBuffers {
   // Keys run one tile ahead of values, as their products do. The optimistic loop takes those two at once, so they
   // share a stage and its barriers.
   DEVICE void load(const HopperParams& params) {
-    prefetch(params.q), prefetch(params.k), prefetch(params.v);  // while the first item is being found
-    if constexpr (Config::kStagesOutput) prefetch(params.out);
     u32 query_count = 0, count = 0;
     queue.for_each([&](const Work& work) {
       const Range steps = wave_uniform(work.walk.steps);

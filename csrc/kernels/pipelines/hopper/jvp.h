@@ -22,9 +22,9 @@ class HopperJvp {
   static DEVICE void run(const Params& params, Shared& shared) {
     Team::run([&] { shared.init(Team::kConsumerWaves); },
               [&](int wave) {
-                if (wave == 0)
+                if (wave == kLoadingWave)
                   shared.load(params);
-                else if (wave == 1)
+                else if (wave == kSchedulingWave)
                   shared.queue.schedule(params.attention);
               },
               [&](int wave) { HopperJvp(shared, wave).consume(params.attention, wave * 16); });

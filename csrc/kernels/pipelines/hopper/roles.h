@@ -2,7 +2,7 @@
 // waves finds the work and one loads it. It gives its registers to the other warpgroups, the consumers, which compute.
 #pragma once
 
-#include "attention/sequence.h"
+#include "pipelines/progress.h"
 #include "tile/swizzled_tile.h"
 
 namespace flash_ck {
@@ -68,22 +68,25 @@ class WorkQueue {
   // One lane of the loading wave calls this, once for each item.
   DEVICE void ask_for_more() { asked_.arrive(); }
 
-  DEVICE void schedule(const AttentionParams& params) {
+  // The block reports its `progress`, if that has any workers.
+  DEVICE void schedule(const AttentionParams& params, const Progress& progress = {}) {
     const u32 given = params.overlaps && params.counter_slot >= 0 ? 0 : block_count();  // the items that are not drawn
     auto draw = [&](u32 last) {
       if (params.counter_slot < 0) return last + block_count();
       const u32 last_draw = params.work_items - given + block_count() - 1;
       return given + wave_uniform(lane_index() == 0 ? atomic_cycle(&work_counters[params.counter_slot], last_draw) : 0);
     };
-    schedule(params, given ? block_index() : draw(0), draw);
+    schedule_from(params, given ? block_index() : draw(0), draw, progress);
   }
 
   // The block's items are `index`, then each one's `next(index)`.
   template <class Next>
-  DEVICE void schedule(const AttentionParams& params, u32 index, Next next) {
+  DEVICE void schedule_from(const AttentionParams& params, u32 index, Next next, const Progress& progress = {}) {
     for (u32 round = 0;; ++round) {
-      asked_.wait(~round & 1);
-      Barrier& full = channel_.reserve(round);
+      if (round > 0) {
+        asked_.wait(~round & 1);
+        channel_.reserve(round);
+      }
       Slot& slot = slots_[channel_.stage(round)];
       bool found = false;
       for (bool first = round == 0; !found; first = false) {
@@ -93,9 +96,12 @@ class WorkQueue {
         found = work.exists();
         if (lane_index() == 0) slot.work = work;
       }
-      if (lane_index() == 0) {
-        slot.found = found;
-        full.arrive();
+      if (round == 0) block_sync();  // see `open_producer`
+      if (lane_index() == 0) slot.found = found;
+      channel_.publish(round);
+      if (progress.workers > 0) {
+        channel_.reserve(round + kSlots - 1);  // the slot of the round before
+        if (lane_index() == 0) report(progress, block_index(), found ? index : kNoItemLeft);
       }
       if (!found) return;
     }
@@ -120,22 +126,12 @@ class WorkQueue {
     int found;
   };
 
-  Barrier asked_;
-  Channel<3> channel_;
-  Slot slots_[3];
-};
+  static constexpr int kSlots = 3;
 
-// One thread sets up the barriers, and all wait for that. Gives the wave's index.
-template <class Init>
-DEVICE int open_block(Init init) {
-  const int wave = wave_index();
-  if (thread_index() == 0) {
-    init();
-    proxy_fence();
-  }
-  block_sync();
-  return wave;
-}
+  Barrier asked_;
+  Channel<kSlots> channel_;
+  Slot slots_[kSlots];
+};
 
 // The 64K registers of a multiprocessor are shared out equally at launch, and then as each warpgroup needs them.
 template <int kThreads>
@@ -149,6 +145,18 @@ DEVICE void take_registers() {
     grow_registers<kRegisters>();
 }
 
+constexpr int kLoadingWave = 0, kSchedulingWave = 1;
+
+// One thread sets up the barriers, and all wait for that: the scheduling wave only once it has found its first item.
+template <class Init>
+DEVICE void open_producer(int wave, Init init) {
+  if (thread_index() == 0) {
+    init();
+    proxy_fence();
+  }
+  if (wave != kSchedulingWave) block_sync();
+}
+
 // A producer, and consumers that are all alike. The producer spills a little below 40, which costs nothing that shows.
 template <int kGroups, int kProducerRegisters>
 struct Roles {
@@ -158,12 +166,14 @@ struct Roles {
 
   template <class Init, class Produce, class Consume>
   static DEVICE void run(Init init, Produce produce, Consume consume) {
-    const int wave = open_block(init);
+    const int wave = wave_index();
     if (wave < kGroupWaves) {
       if constexpr (kGroups > 1) take_registers<kThreads, kProducerRegisters>();
+      open_producer(wave, init);
       produce(wave);
     } else {
       if constexpr (kGroups > 1) take_registers<kThreads, kConsumerRegisters>();
+      block_sync();
       consume(wave - kGroupWaves);
       bulk_wait_read();  // shared memory must outlive the stores that read it
     }

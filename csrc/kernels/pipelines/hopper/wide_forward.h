@@ -18,19 +18,23 @@ class HopperWideForward {
   static constexpr int kThreads = (3 + Config::kGathers) * kGroupThreads, kOccupancy = 1;
 
   static DEVICE void run(const Params& params, Shared& shared) {
-    const int wave = open_block([&] { shared.init(); }), group = wave / kGroupWaves;
+    const int wave = wave_index(), group = wave / kGroupWaves;
     if (group == 0) {
       take_registers<kThreads, kProducerRegisters>();
-      if (wave == 0) shared.load(params);
-      if (wave == 1) shared.queue.schedule(params.attention);
+      open_producer(wave, [&] { shared.init(); });
+      if (wave == kLoadingWave) shared.load(params);
+      if (wave == kSchedulingWave) shared.queue.schedule(params.attention);
     } else if (group == 1) {
       take_registers<kThreads, kLeaderRegisters>();
+      block_sync();
       HopperWideForward(params, shared, wave).lead();
     } else if (!Config::kGathers || group == 2) {
       take_registers<kThreads, kFollowerRegisters>();
+      block_sync();
       HopperWideForward(params, shared, wave).follow();
     } else if constexpr (Config::kGathers) {
       take_registers<kThreads, kGatherRegisters>();
+      block_sync();
       shared.gather(params.attention);
     }
   }

@@ -32,7 +32,7 @@ struct PortableForward {
 
   using Scores = typename Tiles::Scores;
   using Sums = If<Config::kWidensLate, PairedSums<typename Tiles::Sums>, typename Tiles::Sums>;
-  using Rows = ForwardRows<Config, Scores>;
+  using Rows = ForwardRows<Config, Scores, typename ValueProduct::Element>;
   using KeyTile = typename KeyStream<Config>::KeyTile;
   using ValueTile = typename KeyStream<Config>::ValueTile;
 
@@ -119,12 +119,13 @@ struct PortableForward {
   }
 
   static DEVICE void attend(const Params& params, const Work& work, Rows& rows, Sums& sums, Shared& shared) {
-    const auto queries = Tiles::load_queries(params.q, work, rows, shared.queries);
+    auto queries = Tiles::load_queries(params.q, work, rows, shared.queries);
     const Range own = work.steps_of(rows.queries());
     const int last = work.walk.steps.end - 1;
     Stream stream(params, work, shared);
     UNROLL
     for (int i = 0; i < kAhead; ++i) stream.fetch(last - i, i);
+    if constexpr (Config::kWidensLate) queries.convert();
 
     NO_UNROLL
     for (int step = last, stage = 0; step >= work.walk.steps.begin; --step, stage = (stage + 1u) % kStages) {
@@ -145,6 +146,7 @@ struct PortableForward {
         Scores scores;
         scores.clear();
         multiply<Product, kDepth>(scores, queries, operands_of_keys(shared.keys[stage]));
+        if constexpr (Config::kWidensLate) queries.unscale(scores);
 
         rows.weigh(scores);
         rows.rescale(sums);

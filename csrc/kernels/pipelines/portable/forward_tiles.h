@@ -31,7 +31,8 @@ struct ForwardTiles {
   static DEVICE auto load_queries(const View& q, const ForwardWork<Config>& work, const Rows& rows, QueryRoom& room) {
     auto row = [&q, &rows](int r) { return rows.query_row(q, r); };
     if constexpr (Config::kQueriesInRegisters) {
-      If<Config::kWidensLate, PairedOperands<Product, kWaveRows, kDepth>, Operands<Product, kWaveRows, kDepth>> queries;
+      If<Config::kWidensLate, PairedOperands<Product, T, kWaveRows, kDepth>, Operands<Product, kWaveRows, kDepth>>
+          queries;
       queries.template load<Config::kHeadDim>(row);
       return queries;
     } else if constexpr (Config::kOneBuffer) {

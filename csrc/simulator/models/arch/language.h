@@ -17,6 +17,8 @@ struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {
   const T& operator[](int i) const { return elements[i]; }
 };
 
+inline void pdl_wait() {}
+
 #define FLASH_CK_KERNEL(name, Kernel)                                                                                  \
   extern "C" __attribute__((visibility("default"))) const char* flash_ck_simulate(const void* params, unsigned blocks, \
                                                                                   unsigned threads) {                  \

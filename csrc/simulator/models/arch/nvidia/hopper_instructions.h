@@ -20,7 +20,9 @@ struct Barrier {
   int bytes;
 
   void init(int count) { *this = {u8(count), u8(count), 0, 0}; }
-  void arrive() { arrive_expecting(0); }
+  void arrive(int times = 1) {
+    while (times-- > 0) arrive_expecting(0);
+  }
   void arrive_expecting(int expected) {
     if (missing-- == 0) sim::fail("a barrier had too many arrivals in one phase");
     receive(-expected);
@@ -39,6 +41,7 @@ struct Barrier {
 };
 
 inline void proxy_fence() { sim::fence_proxies(); }
+inline void global_proxy_fence() {}
 
 namespace sim {
 

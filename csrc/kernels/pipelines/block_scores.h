@@ -1,0 +1,48 @@
+// Copies a bias into blocks, and rounds its gradient's sums out of them. In its own layout, each of a wave's loads
+// touches a cache line for every row and takes little from it; so where many heads or batch entries share a bias, that
+// is paid once.
+#pragma once
+
+#include "attention/sequence.h"
+#include "tile/blocked.h"
+
+namespace flash_ck {
+
+// A wave takes a block.
+template <class Config>
+struct BlockScores {
+  using Params = BlockScoresParams;
+  using Shared = None;
+  using T = typename Config::Element;
+  static constexpr int kThreads = kHelperThreads, kOccupancy = 1, kSize = Config::kBlockSize;
+  using Block = Fragment<kSize, kSize, kSize>;
+
+  static DEVICE void run(const Params& params, Shared&) {
+    const u32 wave = block_index() * (kThreads / kWaveSize) + wave_index();
+    const u32 strip = wave / params.column_blocks, plane = strip / params.row_blocks;
+    const int batch = plane / params.heads, head = plane % params.heads;
+    const int top = strip % params.row_blocks * kSize, left = wave % params.column_blocks * kSize;
+    if (batch >= params.batch) return;
+    auto for_each_element = [&](auto visit) {
+      Block::for_each([&](int r, int c) {
+        const int row = top + Block::lane_row() + Block::row_offset(r),
+                  column = left + Block::lane_column() + Block::column_offset(c);
+        if (row < params.rows && column < params.columns)
+          visit(r, c, locate<T>(params.matrix, batch, head, row)[column * params.matrix.column]);
+      });
+    };
+    float* const sums = locate<float>(params.sums, batch, head, top) + left * kSize;
+
+    Block block;
+    block.clear();
+    if (!params.blocks.data) {
+      BlockedSums<kSize, kSize>{sums}.load(block, 0, 0);
+      return for_each_element([&](int r, int c, T& element) { element = from_float<T>(block(r, c)); });
+    }
+    if (params.sums.data) BlockedFragment<float, Block>::store(block, sums, kSize);
+    for_each_element([&](int r, int c, T element) { block.set(r, c, to_float(element)); });
+    BlockedFragment<T, Block>::store(block, locate<T>(params.blocks, batch, head, top) + left * kSize, kSize);
+  }
+};
+
+}  // namespace flash_ck
