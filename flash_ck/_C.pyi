@@ -75,6 +75,7 @@ class Tiles:
         keys: int,
         packed_heads: int,
         head_dim: int,
+        dq_columns: int,
         resident_blocks: int,
         few_queries: bool,
         persistent: bool,

@@ -162,6 +162,17 @@ def test_nan_in_a_query_shows_in_its_row_alone(backend, num_splits):
     torch.testing.assert_close(out, clean, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("d", [8, 72, 136, 264])
+def test_nan_in_one_heads_gradient_reaches_no_other_head(backend, d):
+    """These are narrower than the columns that the waves share out."""
+    q, k, v = (x.requires_grad_() for x in backend.qkv(1, 64, 260, d=d))
+    dout = torch.randn_like(q)
+    dout[:, :, 0] = math.nan
+    for gradient in torch.autograd.grad(flash_ck.flash_attn_func(q, k, v), (q, k, v), dout):
+        assert gradient[:, :, 1].isfinite().all()
+
+
 def test_one_key_past_a_tile(backend):
     q, k, v = backend.qkv(1, 3, 129, d=128)
     out, lse = layouts.dense(q * 0, k, torch.ones_like(v))

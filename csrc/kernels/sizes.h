@@ -22,7 +22,6 @@ constexpr int kNarrowHeadDim = 256;
 
 // The backward pass's workspaces, in 4-byte words.
 constexpr int statistics_words(bool folded) { return folded ? 7 : 3; }  // for each query
-constexpr int dq_columns(int head_dim) { return (head_dim + 31) / 32 * 32; }
 constexpr int kSemaphores = 8;  // dq's semaphores for each tile of queries: one for each wave of a block
 constexpr i64 first_semaphore(i64 tile) { return (1 + tile) * kSemaphores; }  // the tickets' counter comes first
 constexpr int kStoredRows = 16;  // of dk or dv, that TMA stores at once: a wave's

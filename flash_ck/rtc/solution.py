@@ -120,12 +120,12 @@ class Solution(Generic[ProblemType]):
 
     @property
     def _backward_ends(self) -> tuple[Kernel, Kernel]:
-        return helpers.backward_ends(self.problem, self._tiling, self._pipeline.folds_statistics(self.problem))
+        return helpers.backward_ends(self.problem, self._tiling, self._pipeline.workspace_config(self.problem))
 
     @property
     def _prepare_ahead(self) -> Kernel:
-        folds_statistics = self._pipeline.folds_statistics(self.problem)
-        return helpers.prepare_ahead(self.problem, self._tiling, self._target, folds_statistics)
+        workspace = self._pipeline.workspace_config(self.problem)
+        return helpers.prepare_ahead(self.problem, self._tiling, self._target, workspace)
 
     @property
     def _lister(self) -> Kernel:
@@ -151,6 +151,7 @@ class Solution(Generic[ProblemType]):
             keys=self.tile_keys,
             packed_heads=1 if self.problem.op == "bwd" else self.packed_heads,
             head_dim=self.problem.head_dim,
+            dq_columns=self._pipeline.dq_columns(self.problem),
             resident_blocks=self._pipeline.resident_blocks(self._tiling),
             few_queries=self._tiling.few_queries,
             persistent=self._pipeline.persistent,

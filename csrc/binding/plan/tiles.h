@@ -36,7 +36,7 @@ struct Listing {
 
 struct Tiles {
   int queries, keys, packed_heads;
-  int head_dim;
+  int head_dim, dq_columns;
   int resident_blocks;  // about how many a compute unit runs at once
   bool few_queries;     // whether it is made for decoding, and so is bound by memory
   bool persistent;      // whether its blocks stay for more work
@@ -54,7 +54,7 @@ struct Tiles {
   // The bytes of `statistics`, `dq_sums` and `turns`.
   std::array<i64, 3> backward_workspaces(const Sizes& sizes) const {
     const i64 tiles = query_tiles(sizes), rows = tiles * queries;
-    return {4 * rows * statistics_words(folds_statistics), 4 * rows * dq_columns(head_dim),
+    return {4 * rows * statistics_words(folds_statistics), 4 * rows * dq_columns,
             deterministic ? 4 * first_semaphore(tiles) : 0};
   }
 };

@@ -96,7 +96,7 @@ struct BackwardFinish : QueryTileKernel<Config> {
       return end_of_sweep(params.keys, params.batch, params.summed, tile.sequence, (kv_head + 1) * splits - 1);
     });
     const Workspace<Config> workspace(params, tile.slot, tile.head);
-    constexpr int kAcross = Workspace<Config>::kDqColumns / Part::kColumns,
+    constexpr int kAcross = ceil_div(Config::kDqColumns, Part::kColumns),
                   kParts = Config::kQueries / Part::kRows * kAcross;
 
     UNROLL
@@ -105,6 +105,7 @@ struct BackwardFinish : QueryTileKernel<Config> {
                 column = part % kAcross * Part::kColumns;
       if (part >= kParts) break;
       Part dq;
+      dq.clear();
       workspace.dq().load(dq, row, column);
       store_dq<Config>(params, tile.queries, tile.head, tile.first_query + row, column, dq);
     }

@@ -50,7 +50,7 @@ struct Semaphore {
 template <class Config>
 class Workspace {
  public:
-  static constexpr int kDqColumns = dq_columns(Config::kHeadDim);
+  static constexpr int kDqColumns = Config::kDqColumns;
   static_assert(sizeof(Statistics<Config>) == 4 * statistics_words(Config::kFoldsStatistics) * Config::kQueries);
 
   DEVICE Workspace(const AttentionParams& params, int slot, int head)

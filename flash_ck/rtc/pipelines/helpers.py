@@ -10,9 +10,9 @@ from flash_ck.rtc.toolchain.targets import Target
 _NO_FUNCTION = "using Mods = NoMods;\nusing MaskBounds = NoBounds;"
 
 
-def backward_ends(problem: Features, tiling: Tiling, folds_statistics: bool) -> tuple[Kernel, Kernel]:
+def backward_ends(problem: Features, tiling: Tiling, workspace: dict[str, int]) -> tuple[Kernel, Kernel]:
     """The kernels that run before and after a backward pipeline."""
-    values = _ends_config(problem, tiling, folds_statistics)
+    values = _ends_config(problem, tiling, workspace)
     prepare, finish = (
         instantiate(name, "pipelines/backward_ends.h", threads=THREADS, types={"Element": problem.dtype}, values=values)
         for name in ("BackwardPrepare", "BackwardFinish")
@@ -20,23 +20,23 @@ def backward_ends(problem: Features, tiling: Tiling, folds_statistics: bool) -> 
     return prepare, finish
 
 
-def prepare_ahead(problem: Features, tiling: Tiling, target: Target, folds_statistics: bool) -> Kernel:
+def prepare_ahead(problem: Features, tiling: Tiling, target: Target, workspace: dict[str, int]) -> Kernel:
     return instantiate(
         "PrepareAhead",
         "pipelines/hopper/prepare_ahead.h",
         threads=PREPARING_WAVES * target.wave_size,
         types={"Element": problem.dtype},
-        values=_ends_config(problem, tiling, folds_statistics),
+        values=_ends_config(problem, tiling, workspace),
     )
 
 
-def _ends_config(problem: Features, tiling: Tiling, folds_statistics: bool) -> dict[str, int]:
+def _ends_config(problem: Features, tiling: Tiling, workspace: dict[str, int]) -> dict[str, int]:
     return {
         "kHeadDim": problem.head_dim,
         "kValueDim": problem.value_dim,
         "kQueries": tiling.queries,
         "kBlockSize": tiling.block_size,
-        "kFoldsStatistics": folds_statistics,
+        **workspace,
     }
 
 

@@ -34,6 +34,10 @@ class Hopper(Pipeline):
         # That takes eight registers, which beside a bias or mask wide heads do not have: spills cost them a fifth.
         return not ((problem.bias_dtype or problem.loads_mask) and max(problem.head_dim, problem.value_dim) > 128)
 
+    def dq_columns(self, problem: Features) -> int:
+        # Past two panels, the warpgroups take 16 each.
+        return -(-problem.head_dim // 16) * 16 if problem.head_dim <= 2 * _PANEL else super().dq_columns(problem)
+
     def tensor_boxes(self, problem: Features, tiling: Tiling) -> dict[str, Box]:
         columns, heads = _SWIZZLE_BYTES // (1 if problem.dtype in FP8 else 2), tiling.packed_heads(problem)
         keys = (columns, 1, math.gcd(tiling.keys, problem.page_size), 1)

@@ -64,8 +64,7 @@ class Pipeline(ABC):
         if backward:
             summed = problem.bias_gradient == "summed"
             types["BiasGradient"] = problem.bias_gradient and ("float32" if summed else problem.bias_dtype)
-            values |= {
-                "kFoldsStatistics": self.folds_statistics(problem),
+            values |= self.workspace_config(problem) | {
                 "kSumsBiasGradient": summed,
                 "kDeterministic": problem.deterministic and not tiling.whole,  # which has no sum to put in order
             }
@@ -113,6 +112,14 @@ class Pipeline(ABC):
     def folds_statistics(self, problem: Features) -> bool:
         """Whether the backward pass's products subtract the LSE and delta."""
         return False
+
+    def dq_columns(self, problem: Features) -> int:
+        """Of the fp32 sums: whole parts, as the waves add them."""
+        return -(-problem.head_dim // 32) * 32
+
+    def workspace_config(self, problem: Features) -> dict[str, int]:
+        """What all of a backward pass's kernels must agree on."""
+        return {"kFoldsStatistics": self.folds_statistics(problem), "kDqColumns": self.dq_columns(problem)}
 
     def tensor_boxes(self, problem: Features, tiling: Tiling) -> dict[str, Box]:
         return {}

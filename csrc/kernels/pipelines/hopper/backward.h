@@ -228,7 +228,7 @@ class BackwardGroup {
     if constexpr (kTail > 0) {
       sums.add(dq.template columns<0, kDivide>(), row, part_column());
       sums.add(dq.template columns<kDivide, kTail>(), row, tail_column());
-    } else if (kPartColumns > 0 && part_column() < Workspace<Config>::kDqColumns) {
+    } else if (kPartColumns > 0 && part_column() < Config::kDqColumns) {
       sums.add(dq, row, part_column());
     }
     if constexpr (Config::kDeterministic) {

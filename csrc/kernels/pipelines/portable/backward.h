@@ -51,6 +51,7 @@ struct PortableBackward {
                               Config::kDeterministic ? work.turn(params.lists, step) : 0};
     if constexpr (Config::kDeterministic) semaphore.acquire();
     for_each_part([&](int i, int part) {
+      if (kDepth > Config::kDqColumns && Tiles::part_column(part) >= Config::kDqColumns) return;  // only padding
       typename Tiles::DqPart dq;
       dq.clear();
       multiply_dq(dq, i, part, resident, shared);
