@@ -11,12 +11,14 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.autograd.function import Function
 
+from flash_ck.backends.blockwise import sinks
 from flash_ck.call import SCALARS, Attention, check_backward, replaced
 from flash_ck.mods import program
 from flash_ck.ops import attention, batching, derivatives, library, seed
 from flash_ck.ops.attention import DIFFERENTIABLE
 from flash_ck.ops.combine import combine
 from flash_ck.ops.derivatives import Transformable
+from flash_ck.ops.sink import run_sink_gradient, sink_gradient
 
 _FORWARD_ONLY = [
     Attention._fields.index(name)
@@ -98,7 +100,7 @@ def _gradients(
 
     deterministic, shape, packed, dcaptured = ctx.deterministic, ctx.packed_shape, None, []
     # Grad mode is on under create_graph, and then the op is what refuses a second derivative.
-    if trained or torch.is_grad_enabled() or library.are_observed((*saved, dout, dlse)):
+    if by_op := bool(trained) or torch.is_grad_enabled() or library.are_observed((*saved, dout, dlse)):
         arguments = (out, lse, given, dlse, deterministic, with_dbias)
         dq, dk, dv, dbias, delta, *dcaptured = _backward_by_op(call, arguments, trained)
         if shape is not None:
@@ -118,7 +120,9 @@ def _gradients(
     if with_dsink and call.sink is not None:
         if out.dtype == torch.float16 and dout is not None:
             delta = delta + _lost_to_subnormals(call, out, lse[0], dout)
-        dsink = _sink_gradient(call.sink, lse[0], lse[1], delta)
+        # torch.func takes no formula from an op.
+        formula = sinks.gradient if library.is_transformed() else sink_gradient if by_op else run_sink_gradient
+        dsink = formula(call.sink, lse, delta)
     return dq, dk, dv, dbias if with_dbias else None, dsink, *dcaptured
 
 
@@ -163,11 +167,6 @@ def _lost_to_subnormals(call: Attention, out: Tensor, lse: Tensor, dout: Tensor)
     lost = torch.where(out.abs() < smallest_normal, magnified - out / smallest_normal, 0)
     # A dead query's dout may hold anything.
     return ((lost.float() * dout).sum(-1).mT * smallest_normal).masked_fill(lse.isinf(), 0)
-
-
-def _sink_gradient(sink: Tensor, lse: Tensor, remainder: Tensor, delta: Tensor) -> Tensor:
-    per_head = (attention.softmax_share(sink[:, None], lse, remainder) * delta).sum(-1)
-    return -(per_head.sum(0) if lse.dim() == 3 else per_head).to(sink.dtype)
 
 
 class _Eager(Function):
@@ -356,4 +355,5 @@ attention.forward.op.register_autograd(_gradients_for_op, setup_context=_save_fo
 attention.backward.op.register_autograd(derivatives.refuse_second_derivative)
 attention.backward_with_captured.op.register_autograd(derivatives.refuse_second_derivative)
 attention.jvp.op.register_autograd(derivatives.refuse_second_derivative)
+sink_gradient.register_autograd(derivatives.refuse_second_derivative)
 combine.register_autograd(_gradients_for_combine, setup_context=_save_for_combine)

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.flop_counter import FlopCounterMode
 
 import flash_ck
+from flash_ck.backends import select
 from tests.support import layouts
 from tests.support.verify import same_bits, verify
 
@@ -67,7 +68,7 @@ def merge(backend):
 @pytest.mark.parametrize(
     ("use", "ops"),
     [
-        (train_dense, ["forward", "backward"]),
+        (train_dense, ["forward", "backward", "sink_gradient"]),
         (train_varlen, ["forward", "backward"]),
         (train_with_mods, ["forward", "backward"]),
         (decode, ["append_forward"]),
@@ -81,7 +82,7 @@ def test_a_mode_sees_each_op_and_each_passes_opcheck(backend, use, ops):
         use(backend)
     assert [op.name() for op, _ in recorder.calls] == [f"flash_ck::{name}" for name in ops]
     for op, args in recorder.calls:
-        trains = op.name() != "flash_ck::backward"
+        trains = op.name() not in ("flash_ck::backward", "flash_ck::sink_gradient")
         args = [x.detach().requires_grad_(trains and x.requires_grad) if torch.is_tensor(x) else x for x in args]
         torch.library.opcheck(op, args)
 
@@ -91,6 +92,19 @@ def test_a_plain_call_skips_the_dispatcher(backend):
         for use in (train_dense, decode, serve):
             use(backend)
     assert backend.calls and not [event.name for event in profile.events() if event.name.startswith("flash_ck::")]
+
+
+def test_the_backward_pass_leaves_pytorch_no_work(backend, monkeypatch):
+    if not backend.has_kernels:
+        pytest.skip("about the kernels")
+    monkeypatch.setattr(flash_ck.backends, "select", select)  # the test's own fills its outputs
+    leaves = [x.requires_grad_() for x in (*backend.qkv(2, 70, 300, 8, 1), backend.randn(70, 300), backend.rand(8))]
+    out = flash_ck.flash_attn_func(*leaves[:3], bias=leaves[3], learnable_sink=leaves[4], causal=True)
+    dout = torch.randn_like(out)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torch.autograd.grad(out, leaves, dout)
+    ops = {event.name for event in profile.events() if event.name.startswith("aten::")}
+    assert ops and all("empty" in name for name in ops - {"aten::squeeze", "aten::as_strided"}), ops
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

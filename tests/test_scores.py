@@ -98,6 +98,13 @@ def test_sink(backend, dtype, keys):
     verify(backend, *qkv, learnable_sink=sink, causal=True, through_lse=True, seqused_q=backend.index([QUERIES, 70]))
 
 
+@pytest.mark.core
+@pytest.mark.parametrize(("batch", "queries"), [(300, 7), (1, 2100)])
+def test_a_sinks_gradient_counts_each_of_many_queries_once(backend, batch, queries):
+    q, k, v = backend.qkv(batch, queries, 3, 2, 1)
+    verify(backend, q, k, v + 2, dout=torch.rand_like(q), learnable_sink=backend.rand(2), train=("learnable_sink",))
+
+
 def test_sink_trained_alone(backend, qkv):
     verify(backend, *qkv, learnable_sink=backend.index([3, 5], torch.float32), causal=True, train=("learnable_sink",))
 

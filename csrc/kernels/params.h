@@ -194,6 +194,12 @@ struct BlockScoresParams {
   int row_blocks, column_blocks;
 };
 
+struct SinkGradientParams {
+  View sink, dsink, lse, delta;
+  float* lse_remainder;
+  int batch, queries;
+};
+
 struct AppendParams {
   View q, k, v, rotated_q, k_cache, v_cache, rotary_cos, rotary_sin, k_descale, v_descale;
   Sequences keys;

@@ -90,6 +90,9 @@ class Backend(Protocol):
     def combine(self, out_partial: Tensor, lse_partial: Tensor, out: Tensor, lse: Tensor) -> None:
         """(n, b, sq, h, dv) and (n, b, h, sq) into (b, sq, h, dv) and (b, h, sq)."""
 
+    def sink_gradient(self, sink: Tensor, lse: Tensor, delta: Tensor, dsink: Tensor) -> None:
+        """`lse` is stacked on its remainder, and `delta` is the backward pass's."""
+
     def block_table(self, lists: Sequence[tuple[Tensor, Tensor]], table: Tensor) -> None:
         """Counts (b, h, rows) and indices (b, h, rows, n) into contiguous bytes (b, h, rows, columns).
 

@@ -95,6 +95,8 @@ def _kernels(op: str, given: dict[str, Any], target: str, options: argparse.Name
                 yield from variants.launched_by(solution)
     if op == "fwd" and problem.dropout:
         yield helpers.random_bytes()
+    if op == "bwd" and problem.sink_dtype:
+        yield helpers.sink_gradient(problem.sink_dtype)
 
 
 def run(options: argparse.Namespace) -> int:

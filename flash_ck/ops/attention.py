@@ -1,6 +1,5 @@
 """The attention ops. Each fake kernel is the allocation that its real kernel starts with."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flash_ck import backends
+from flash_ck.backends.blockwise import sinks
 from flash_ck.backends.protocol import Append, Gradients, Tangents
 from flash_ck.call import Attention, check_backward, check_jvp, replaced
 from flash_ck.checks import lse_dtype, lse_shape, output_dtype
@@ -248,11 +248,6 @@ backward_with_captured = Op(
 )
 
 
-def softmax_share(logit: Tensor, lse: Tensor, remainder: Tensor) -> Tensor:
-    """The part of a softmax that `logit` holds. An infinite LSE marks a row that has no weight to share."""
-    return (logit - lse.masked_fill(lse.isinf(), math.inf) - remainder).exp()
-
-
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sink")
 
 
@@ -269,7 +264,7 @@ def _run_jvp(call: Attention, *tangents: Tensor | None) -> tuple[Tensor, Tensor,
     dq, dk, dv, dbias, dsink = tangents
     backends.select(call.q).jvp(chunks.as_mask(call), out, lse, Tangents(dq, dk, dv, dbias, dout, dlse))
     if dsink is not None and call.sink is not None:
-        by_sink = softmax_share(call.sink[:, None], lse[0], lse[1]) * dsink[:, None]
+        by_sink = sinks.weights(call.sink, lse) * dsink[:, None]
         dlse += by_sink
         dout.addcmul_(by_sink.mT[..., None], out, value=-1)
     return out, lse, dout, dlse

@@ -64,6 +64,9 @@ class Poisoning:
     def combine(self, out_partial, lse_partial, *outputs):
         self.run("combine", outputs, out_partial, lse_partial, *outputs)
 
+    def sink_gradient(self, sink, lse, delta, dsink):
+        self.run("sink_gradient", (dsink,), sink, lse, delta, dsink)
+
     def block_table(self, lists, table):
         self.run("block_table", (table,), lists, table)
 

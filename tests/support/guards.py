@@ -138,6 +138,10 @@ class Guarded:
             ("k_cache", "rotated_q", "ends", *["v_cache"] * (call.v is not None)),
         )
 
+    def sink_gradient(self, sink, lse, delta, dsink):
+        tensors = {"sink": sink, "lse": lse, "delta": delta, "dsink": dsink}
+        self.run(lambda copies: self.inner.sink_gradient(**copies), tensors, ("dsink",))
+
     def block_table(self, lists, table):
         self.run(lambda copies: self.inner.block_table(**copies), {"lists": lists, "table": table}, ("table",))
 

@@ -54,7 +54,7 @@ class Plan {
     Entry entry;
     i64 blocks;
     std::variant<AttentionParams, HopperParams, CombineParams, AppendParams, BlockTableParams, FillScoresParams,
-                 BlockScoresParams>
+                 BlockScoresParams, SinkGradientParams>
         params;
     std::vector<std::pair<TensorMap HopperParams::*, TensorMapSpec>> maps;
   };

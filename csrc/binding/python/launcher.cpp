@@ -254,6 +254,22 @@ void Launcher::combine(py::handle out_partial, py::handle lse_partial, py::handl
   run(plan);
 }
 
+void Launcher::sink_gradient(py::handle given, py::handle lse, py::handle delta, py::handle dsink) {
+  const Tensor sink = read(given), stacked = read(lse), deltas = read(delta);
+  Tensor plane = stacked;
+  plane.sizes[0] = 1;
+  const SinkGradientParams params{.sink = sink.by_head(),
+                                  .dsink = read(dsink).by_head(),
+                                  .lse = plane.by_query(),
+                                  .delta = deltas.by_query(),
+                                  .lse_remainder = stacked.pointer<float>() + stacked.strides[0],
+                                  .batch = saturate(deltas.size(-3)),
+                                  .queries = saturate(deltas.size(-1))};
+  Plan plan(gpu_);
+  plan.add(helper(Key().add('s', sink.dtype), "sink_gradient", given)->kernels.main, params, sink.size(-1));
+  run(plan);
+}
+
 void Launcher::block_table(const std::vector<std::pair<py::handle, py::handle>>& lists, py::handle given) {
   const Tensor table = read(given);
   BlockTableParams params{.table = table.pointer<unsigned char>(),

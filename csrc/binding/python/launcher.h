@@ -16,6 +16,7 @@ class Launcher {
   void jvp(py::handle attention, py::handle out, py::handle lse, py::handle tangents);
   bool append(py::handle call, py::handle rotated_q);
   void combine(py::handle out_partial, py::handle lse_partial, py::handle out, py::handle lse);
+  void sink_gradient(py::handle sink, py::handle lse, py::handle delta, py::handle dsink);
   void block_table(const std::vector<std::pair<py::handle, py::handle>>& lists, py::handle table);
 
   static inline int generation = 0;  // the choices of earlier ones are void

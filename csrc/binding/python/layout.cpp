@@ -75,6 +75,7 @@ Layout layout(const std::string& name) {
   if (name == "AppendParams") return layout_of<AppendParams>();
   if (name == "FillScoresParams") return layout_of<FillScoresParams>();
   if (name == "BlockScoresParams") return layout_of<BlockScoresParams>();
+  if (name == "SinkGradientParams") return layout_of<SinkGradientParams>();
   if (name == "BlockTableParams") return layout_of<BlockTableParams>();
   throw std::invalid_argument("no kernel takes a parameter struct named " + name);
 }

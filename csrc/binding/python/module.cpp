@@ -94,6 +94,7 @@ void bind_calls(py::module_& module) {
       .def("jvp", &Launcher::jvp)
       .def("append", &Launcher::append)
       .def("combine", &Launcher::combine)
+      .def("sink_gradient", &Launcher::sink_gradient)
       .def("block_table", &Launcher::block_table);
   module.def("forget_choices", [] { ++Launcher::generation; });
   module.def("separate_workspaces", [](bool on) { return std::exchange(Launcher::separate_workspaces, on); });

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from flash_ck.backends.blockwise import attention, cache
+from flash_ck.backends.blockwise import attention, cache, sinks
 from flash_ck.backends.protocol import Append, Gradients, Tangents
 from flash_ck.call import Attention
 from flash_ck.checks import lse_dtype, lse_shape
@@ -49,6 +49,10 @@ class Blockwise:
         lse.copy_(lse_partial.logsumexp(0))
         weights = lse_partial.softmax(0).masked_fill(lse_partial == -torch.inf, 0).mT.unsqueeze(-1)
         out.copy_((weights * out_partial.masked_fill(weights == 0, 0)).sum(0))
+
+    @_as_a_kernel()
+    def sink_gradient(self, sink: Tensor, lse: Tensor, delta: Tensor, dsink: Tensor) -> None:
+        dsink.copy_(sinks.gradient(sink, lse, delta))
 
     @_as_a_kernel()
     def block_table(self, lists: Sequence[tuple[Tensor, Tensor]], table: Tensor) -> None:

@@ -86,6 +86,10 @@ class Kernels:
         columns = -(-out.size(-1) // _C.COMBINE_COLUMNS) * _C.COMBINE_COLUMNS
         self._launcher.combine(conform.readable(out_partial.float(), columns), lse_partial.float(), out, lse)
 
+    def sink_gradient(self, sink: Tensor, lse: Tensor, delta: Tensor, dsink: Tensor) -> None:
+        conform.check_dtype(delta, self.device.target)
+        self._launcher.sink_gradient(sink, lse, delta, dsink)
+
     def block_table(self, lists: Sequence[tuple[Tensor, Tensor]], table: Tensor) -> None:
         self._launcher.block_table(
             [(conform.index(counts), conform.index(indices)) for counts, indices in lists], table

@@ -125,6 +125,9 @@ class Catalogue:
     def combine(self, out: Tensor) -> Loaded:
         return self._load("the merging of partial results", main=helpers.combine(dtype_name(out.dtype), out.size(-1)))
 
+    def sink_gradient(self, sink: Tensor) -> Loaded:
+        return self._load("a sink's gradient", main=helpers.sink_gradient(dtype_name(sink.dtype)))
+
     def block_table(self) -> Loaded:
         return self._load("a BlockMask's table", main=helpers.block_table())
 

@@ -132,6 +132,13 @@ def block_scores(dtype: object, block_size: int) -> Kernel:
     )
 
 
+def sink_gradient(dtype: object) -> Kernel:
+    header = "pipelines/sink_gradient.h"
+    return instantiate(
+        "SinkGradient", header, threads=THREADS, params="SinkGradientParams", types={"Sink": dtype}, values={}
+    )
+
+
 def block_table() -> Kernel:
     header = "pipelines/block_table.h"
     return instantiate("BlockTable", header, threads=64, params="BlockTableParams", types={}, values={})
