@@ -11,7 +11,6 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.autograd.function import Function
 
-from flash_ck.backends.blockwise import sinks
 from flash_ck.call import SCALARS, Attention, check_backward, replaced
 from flash_ck.mods import program
 from flash_ck.ops import attention, batching, derivatives, library, seed
@@ -120,9 +119,8 @@ def _gradients(
     if with_dsink and call.sink is not None:
         if out.dtype == torch.float16 and dout is not None:
             delta = delta + _lost_to_subnormals(call, out, lse[0], dout)
-        # torch.func takes no formula from an op.
-        formula = sinks.gradient if library.is_transformed() else sink_gradient if by_op else run_sink_gradient
-        dsink = formula(call.sink, lse, delta)
+        through_op = _TransformedSinkGradient.apply if library.is_transformed() else sink_gradient
+        dsink = (through_op if by_op else run_sink_gradient)(call.sink, lse, delta)
     return dq, dk, dv, dbias if with_dbias else None, dsink, *dcaptured
 
 
@@ -305,6 +303,15 @@ class _TransformedBackward(Transformable):
     @staticmethod
     def forward(scalars: Any, *values: Any) -> Any:
         return attention.backward(library.call_from(values[6:], scalars), *values[:6])
+
+
+class _TransformedSinkGradient(Transformable):
+    generate_vmap_rule = True
+    backward = staticmethod(derivatives.refuse_second_derivative)
+
+    @staticmethod
+    def forward(sink: Tensor, lse: Tensor, delta: Tensor) -> Any:
+        return sink_gradient(sink, lse, delta)
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -1,5 +1,6 @@
 """What an op asks of a backend. Every argument has been checked by the time it gets here."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -12,6 +13,11 @@ from flash_ck.call import Attention
 def split_lse(q: Tensor, lse: Tensor) -> tuple[Tensor, Tensor | None]:
     """The LSE, and its remainder if the two are stacked."""
     return (lse[0], lse[1]) if lse.dim() == q.dim() else (lse, None)
+
+
+def sink_weights(sink: Tensor, lse: Tensor) -> Tensor:
+    """Its part of each query's softmax, from a stacked LSE. An infinite one marks a row with no weight to share."""
+    return (sink[:, None] - lse[0].masked_fill(lse[0].isinf(), math.inf) - lse[1]).exp()
 
 
 @_C.with_native_constructor

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from flash_ck import backends
-from flash_ck.backends.blockwise import sinks
-from flash_ck.backends.protocol import Append, Gradients, Tangents
+from flash_ck.backends.protocol import Append, Gradients, Tangents, sink_weights
 from flash_ck.call import Attention, check_backward, check_jvp, replaced
 from flash_ck.checks import lse_dtype, lse_shape, output_dtype
 from flash_ck.mods import program
@@ -264,7 +263,7 @@ def _run_jvp(call: Attention, *tangents: Tensor | None) -> tuple[Tensor, Tensor,
     dq, dk, dv, dbias, dsink = tangents
     backends.select(call.q).jvp(chunks.as_mask(call), out, lse, Tangents(dq, dk, dv, dbias, dout, dlse))
     if dsink is not None and call.sink is not None:
-        by_sink = sinks.weights(call.sink, lse) * dsink[:, None]
+        by_sink = sink_weights(call.sink, lse) * dsink[:, None]
         dlse += by_sink
         dout.addcmul_(by_sink.mT[..., None], out, value=-1)
     return out, lse, dout, dlse

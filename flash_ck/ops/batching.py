@@ -11,6 +11,7 @@ from flash_ck.mods import program
 from flash_ck.ops import attention
 from flash_ck.ops.combine import combine
 from flash_ck.ops.library import Op
+from flash_ck.ops.sink import sink_gradient
 
 Arguments = dict[str, Any]  # an op's, by name
 Run = Callable[[Arguments], Sequence[Tensor]]
@@ -188,9 +189,20 @@ def _rule(op: Op, layouts: Sequence[str], info: Any, in_dims: Sequence[Any], *va
     return over_samples(info.batch_size, arguments, dims, lambda given: op.op(*given.values()), layouts)
 
 
+def _samples_first(count: int, tensors: Sequence[Tensor], dims: Sequence[int | None]) -> list[Tensor]:
+    return [
+        x.expand(count, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, dims, strict=True)
+    ]
+
+
+def _sink_rule(info: Any, in_dims: Sequence[int | None], *tensors: Tensor) -> tuple[Tensor, int]:
+    sink, lse, delta = _samples_first(info.batch_size, tensors, in_dims)
+    heads = sink.shape[1]
+    return sink_gradient(sink.flatten(), _joined(lse, -2, heads), _joined(delta, -2, heads)).view(sink.shape), 0
+
+
 def _combine_rule(info: Any, in_dims: Sequence[int | None], *parts: Tensor) -> Mapped:
-    pairs = zip(parts, in_dims, strict=True)
-    out, lse = (x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in pairs)
+    out, lse = _samples_first(info.batch_size, parts, in_dims)
     batch = out.shape[2]
     results = combine(_joined(out, -4, batch), _joined(lse, -3, batch))
     return tuple(x.unflatten(0, (info.batch_size, batch)) for x in results), (0, 0)
@@ -206,3 +218,4 @@ attention.jvp.op.register_vmap(partial(_rule, attention.jvp, JVP_RESULTS))
 attention.forward_into.op.register_vmap(partial(_refuse, "out"))
 attention.append_forward.op.register_vmap(partial(_refuse, "a cache"))
 combine.register_vmap(_combine_rule)
+sink_gradient.register_vmap(_sink_rule)

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from flash_ck.backends.blockwise import attention, cache, sinks
-from flash_ck.backends.protocol import Append, Gradients, Tangents
+from flash_ck.backends.blockwise import attention, cache
+from flash_ck.backends.protocol import Append, Gradients, Tangents, sink_weights
 from flash_ck.call import Attention
 from flash_ck.checks import lse_dtype, lse_shape
 
@@ -52,7 +52,8 @@ class Blockwise:
 
     @_as_a_kernel()
     def sink_gradient(self, sink: Tensor, lse: Tensor, delta: Tensor, dsink: Tensor) -> None:
-        dsink.copy_(sinks.gradient(sink, lse, delta))
+        per_head = (sink_weights(sink, lse) * delta).sum(-1)
+        dsink.copy_(-(per_head.sum(0) if delta.dim() == 3 else per_head))
 
     @_as_a_kernel()
     def block_table(self, lists: Sequence[tuple[Tensor, Tensor]], table: Tensor) -> None:
