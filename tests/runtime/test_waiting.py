@@ -54,6 +54,20 @@ def test_a_wish_fills_the_cache_unless_that_is_turned_off(in_the_background, mon
     assert not build.is_cached(unwanted.source, "sm_90a")
 
 
+def test_a_later_wish_goes_before_the_rest_of_an_earlier_one(in_the_background, monkeypatch):
+    monkeypatch.setattr(background, "_MAX_THREADS", 1)
+    first, *rest = (helpers.combine("bfloat16", dim) for dim in (8, 16, 24))
+
+    def earlier():
+        background.wish_for("sm_90a", lambda: [KERNEL])
+        return [first, *rest]
+
+    background.wish_for("sm_90a", earlier)
+    assert eventually(lambda: build.is_cached(rest[0].source, "sm_90a"))
+    assert build.is_cached(KERNEL.source, "sm_90a")
+    assert eventually(lambda: build.is_cached(rest[1].source, "sm_90a"))
+
+
 def test_builds_end_with_the_program(in_the_background, cache_folder):
     ended = subprocess.run([sys.executable, "-c", WITHOUT_TORCH + WISHES_AND_ENDS], capture_output=True, text=True)
     assert (ended.returncode, ended.stderr) == (0, "")

@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from flash_ck.rtc.toolchain import build, cache, compilers
 from flash_ck.rtc.toolchain.kernel import Kernel
@@ -25,6 +26,7 @@ _NICENESS = 10  # not the most, since a call may come to wait for one of these b
 _WORKER = "import sys; sys.modules['torch'] = None; from flash_ck.rtc.toolchain.background import work; work()"
 
 _Wish = tuple[str, Callable[[], Iterable[Kernel]]]  # a target, and what lists kernels for it
+_Job = tuple[str, str, tuple[Path, ...]]  # a source, its target, and the compiler's libraries
 
 _wishes: queue.SimpleQueue[_Wish]
 _served: threading.Lock  # held by the thread that serves the wishes, once there is one
@@ -51,44 +53,58 @@ def wish_for(arch: str, kernels: Callable[[], Iterable[Kernel]]) -> None:
 
 def _serve() -> None:
     while True:
-        wishes = [_wishes.get()]
-        while not _wishes.empty():
-            wishes.append(_wishes.get())
         try:
-            _grant(wishes)
+            _grant(_jobs_of(*_wishes.get()))
         except (OSError, RuntimeError, ValueError) as error:  # a call that needs the kernel will meet it again
-            logger.info("no kernels were built in the background: %s", error)
+            logger.info("the builds in the background have stopped: %s", error)
 
 
-def _grant(wishes: list[_Wish]) -> None:
-    wanted = {(kernel.source, arch): None for arch, kernels in wishes for kernel in kernels()}
-    jobs = [job for job in wanted if not build.is_cached(*job)]
+def _jobs_of(arch: str, kernels: Callable[[], Iterable[Kernel]]) -> list[_Job]:
+    sources = dict.fromkeys(kernel.source for kernel in kernels())
+    libraries = compilers.compiler_for(arch).libraries
+    return [(source, arch, libraries) for source in sources if not build.is_cached(source, arch)]
+
+
+def _grant(jobs: list[_Job]) -> None:
+    """A later wish goes first: a list begins with its likeliest kernels, so what is left of an earlier one can wait."""
     if not jobs or not cache.is_writable() or getattr(sys, "frozen", False):
         return
-    libraries = [library for arch, _ in wishes for library in compilers.compiler_for(arch).libraries]
     logger.info("building %d kernels in the background", len(jobs))
+    threads, running = min(max(len(os.sched_getaffinity(0)) - _BUSY_CORES, 1), _MAX_THREADS), 0
     with subprocess.Popen(
         [sys.executable, "-c", _WORKER],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "FLASH_CK_LOG": "0"},
         stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     ) as worker:
-        assert worker.stdin is not None
-        pickle.dump((libraries, jobs), worker.stdin)
-        worker.stdin.flush()
-        worker.wait()
+        assert worker.stdin is not None and worker.stdout is not None
+        try:
+            while jobs or running:
+                if jobs and running < threads:
+                    pickle.dump(jobs.pop(0), worker.stdin)
+                    worker.stdin.flush()
+                    running += 1
+                elif os.read(worker.stdout.fileno(), 1):
+                    running -= 1
+                else:
+                    raise RuntimeError("the compiler's process has ended")
+                while not _wishes.empty():
+                    jobs[:0] = _jobs_of(*_wishes.get())
+        finally:
+            worker.kill()  # a fork of ours may be holding its input open
 
 
 def work() -> None:
-    """The worker's program. Its input stays open for as long as the process that started it lives."""
+    """The worker's program. It writes a byte for each job that ends, and ends with its input."""
     os.nice(_NICENESS)
-    libraries, jobs = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
-    for library in libraries:
-        ctypes.CDLL(library)  # so that it finds the same compiler
-    with ThreadPoolExecutor(min(max(len(os.sched_getaffinity(0)) - _BUSY_CORES, 1), _MAX_THREADS)) as pool:
-        for job in jobs:
-            pool.submit(build.compile_kernel, *job)
-    os._exit(0)
+    pool = ThreadPoolExecutor(_MAX_THREADS)
+    try:
+        while True:
+            source, arch, libraries = pickle.load(sys.stdin.buffer)
+            for library in libraries:
+                ctypes.CDLL(library)  # so that it finds the same compiler
+            pool.submit(build.compile_kernel, source, arch).add_done_callback(lambda _: os.write(1, b"."))
+    finally:
+        os._exit(0)
