@@ -63,22 +63,19 @@ struct BlockedSums {
 
   template <class Frag>
   DEVICE void add(const Frag& fragment, int row, int column) const {
-    for_each_piece(fragment, row, column, [](float* sums, const auto& block, int first) {
-      if constexpr (kAtomicWidth == 1)
-        atomic_add(sums, block[first]);
-      else
-        atomic_add(sums, piece(block, first));
-    });
+    for_each_piece(fragment, row, column,
+                   [](float* sums, const auto& block, int first) { add_piece(sums, block, first); });
   }
 
-  // The same for the lane's i-th element alone.
+  // The same for the lane's i-th piece alone.
   template <class Frag>
   DEVICE void add(const Frag& fragment, int row, int column, int i) const {
-    static_assert(kAtomicWidth == 1 && kColumns % Frag::kColumns == 0);
-    const int down = i / Frag::kLaneColumns, across = i % Frag::kLaneColumns / kLaneFloats, first = i % kLaneFloats;
-    float* const corner = origin + offset(row, column) + lane_index();
-    atomic_add(corner + (offset(down * kBlockSize, across * kBlockSize) + first * kWaveSize),
-               fragment.blocks[down][across][first]);
+    static_assert(kColumns % Frag::kColumns == 0);
+    const int block = i * kAtomicWidth / kLaneFloats, first = i * kAtomicWidth % kLaneFloats;
+    const int down = block / Frag::kColumnBlocks, across = block % Frag::kColumnBlocks;
+    float* const corner = origin + offset(row, column) + lane_index() * kAtomicWidth;
+    add_piece(corner + (offset(down * kBlockSize, across * kBlockSize) + first * kWaveSize),
+              fragment.blocks[down][across], first);
   }
 
   template <class Frag>
@@ -91,6 +88,14 @@ struct BlockedSums {
   }
 
  private:
+  template <class Block>
+  static DEVICE void add_piece(float* sums, const Block& block, int first) {
+    if constexpr (kAtomicWidth == 1)
+      atomic_add(sums, block[first]);
+    else
+      atomic_add(sums, piece(block, first));
+  }
+
   template <class Block>
   static DEVICE Piece piece(const Block& block, int first) {
     Piece result;

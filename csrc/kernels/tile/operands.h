@@ -108,11 +108,16 @@ struct Iterations {
   }
 };
 
+struct Idle {
+  DEVICE void operator()(int, int) const {}
+};
+
 // sums += rows x columns. Either may be Operands, or a view of a shared tile, which is read kReadsAhead products early.
 // Sums that run over a whole sequence are kLong: an instruction that would drop their low bits is kept from them.
-template <class Mma, int kDepth, bool kLong = false, class Sums, class Rows, class Columns>
+// `beside(lap, laps)` is other work, of which a share follows each lap over the columns.
+template <class Mma, int kDepth, bool kLong = false, class Sums, class Rows, class Columns, class Beside = Idle>
   requires(Mma::kLinks == 1)
-DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
+DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns, Beside beside = {}) {
   constexpr int kSteps = kDepth / Mma::kDepth;
   using Order = Iterations<Mma, kSteps, Sums::kColumnBlocks>;
   typename Mma::Operand row[Sums::kRowBlocks][kSteps], column[Order::kCount];
@@ -147,6 +152,7 @@ DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
         }
       }
     }
+    beside(lap, kSteps);
   }
 }
 
@@ -154,7 +160,7 @@ DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
 // other's waits, with the next two's reads in flight.
 template <class Mma, int kDepth, bool kLong = false, class Sums, class Rows, class Columns>
   requires(Mma::kLinks > 1)
-DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
+DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns, Idle = {}) {
   constexpr int kDown = Sums::kRowBlocks, kAcross = Sums::kColumnBlocks, kSteps = kDepth / Mma::kDepth;
   constexpr int kChains = kDown * kAcross * kSteps, kAbreast = 2;
   static_assert(kChains % kAbreast == 0);

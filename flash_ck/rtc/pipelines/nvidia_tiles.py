@@ -105,7 +105,7 @@ AMPERE = Tables(
         ),
         tier(
             256,
-            _shared_out(4, queries=64, keys=64, shared_kib=210, suits=PLAIN),
+            _shared_out(4, queries=64, keys=64, spreads_dq=True, shared_kib=210, suits=PLAIN),
             _shared_out(2, queries=64, keys=64, shared_kib=210, suits=PLAIN),
             _shared_out(2, queries=32, keys=64, shared_kib=139),
             _shared_out(2, queries=32, keys=32, waves=4, stages=1),

@@ -75,6 +75,7 @@ class Portable(Pipeline):
                 "kTransposedImages": tiling.transposed_images,
                 "kWavesPerKey": tiling.waves_per_key,
                 "kQuerySlices": tiling.query_slices,
+                "kSpreadsDq": tiling.spreads_dq,
                 "kWhole": tiling.whole,
             }
         in_runs = self._looks_up_runs(tiling) and problem.page_size % _PAGE_RUN == 0 and not problem.indexed

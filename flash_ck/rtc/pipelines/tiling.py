@@ -76,6 +76,7 @@ class Tiling:
     transposed_images: bool = False  # of q and dout, in place of gathers
     waves_per_key: int = 1
     query_slices: int = field(default=1, compare=False)  # on NVIDIA: so many of those waves share out the scores
+    spreads_dq: bool = field(default=False, compare=False)  # its atomics go between the next products' instructions
     whole: bool = False  # a block takes all of a sequence's keys, and the pass is one launch
 
     # Its waves wait for one another, so along a band it is best filled with few queries of several heads.

@@ -25,6 +25,7 @@ struct PortableBackward {
   static constexpr int kQueries = Config::kQueries, kKeys = Config::kKeys, kStages = Config::kStages;
   static constexpr int kDepth = Tiles::kDepth, kWidth = Tiles::kWidth;
   static constexpr int kSharers = Tiles::kSharers, kSlices = Tiles::kSlices, kWaveRows = Tiles::kWaveRows;
+  static constexpr bool kSpreadsDq = Config::kSpreadsDq && !Config::kDeterministic;
 
   // Calls `each(i, part)` for the wave's parts of dQ.
   template <class Each>
@@ -36,6 +37,10 @@ struct PortableBackward {
       if ((i + 1) * kWaves > Tiles::kParts && part >= Tiles::kParts) break;
       each(i, part);
     }
+  }
+
+  static DEVICE bool is_padding(int part) {
+    return kDepth > Config::kDqColumns && Tiles::part_column(part) >= Config::kDqColumns;
   }
 
   static DEVICE void multiply_dq(typename Tiles::DqPart& dq, int i, int part, const Resident& resident,
@@ -51,7 +56,7 @@ struct PortableBackward {
                               Config::kDeterministic ? work.turn(params.lists, step) : 0};
     if constexpr (Config::kDeterministic) semaphore.acquire();
     for_each_part([&](int i, int part) {
-      if (kDepth > Config::kDqColumns && Tiles::part_column(part) >= Config::kDqColumns) return;  // only padding
+      if (is_padding(part)) return;
       typename Tiles::DqPart dq;
       dq.clear();
       multiply_dq(dq, i, part, resident, shared);
@@ -60,8 +65,48 @@ struct PortableBackward {
     if constexpr (Config::kDeterministic) semaphore.release();
   }
 
+  // The products that follow a step's dQ, in order. The last two are the next step's.
+  enum Turn { kDv, kDk, kScores, kDp, kTurns };
+
+  // A wave's part of dQ, which is added to the workspace a few pieces at a time during those. All at once, the
+  // additions would hold up the reads of shared memory that queue behind them.
+  class SpreadDq {
+    using Part = typename Tiles::DqPart;
+    static constexpr int kPieces = Part::kLaneRows * Part::kLaneColumns / kAtomicWidth / kTurns;  // in a turn
+
+   public:
+    DEVICE void make(const Params& params, const Work& work, Step step, const Resident& resident, Shared& shared) {
+      static_assert(Tiles::kWaveParts == 1 && kSlices == kSharers);
+      for_each_part([&](int i, int part) {
+        if (is_padding(part)) return;
+        sums_ = Workspace<Config>(params, work.slot(step), step.head).dq();
+        part_.clear();
+        multiply_dq(part_, i, part, resident, shared);
+      });
+    }
+
+    DEVICE auto during(Turn turn) const {
+      return [this, turn](int lap, int laps) {
+        UNROLL
+        for (int i = 0; i < kPieces; ++i) {
+          if (i * laps / kPieces == lap && sums_.origin)
+            sums_.add(part_, Tiles::part_row(wave_index()), Tiles::part_column(wave_index()), turn * kPieces + i);
+        }
+      };
+    }
+
+    DEVICE void finish() const {
+      during(kScores)(0, 1);
+      during(kDp)(0, 1);
+    }
+
+   private:
+    BlockedSums<Config::kBlockSize, Config::kDqColumns> sums_{nullptr};
+    Part part_;
+  };
+
   // Takes a tile of keys through its steps. `use_ds(step, resident)` finds each step's dS in shared memory, and that is
-  // all that comes of it with kOnlyDs.
+  // all that comes of it with kOnlyDs. A SpreadDq takes its place.
   template <bool kOnlyDs = false, class UseDs>
   static DEVICE void attend(const Params& params, const Work& work, Shared& shared, UseDs use_ds) {
     // Waves that make scores lie side by side, and so on different schedulers.
@@ -88,6 +133,14 @@ struct PortableBackward {
       if constexpr (!Config::kOnDemand) stream.fetch(step, shared.stages[0]);
       if constexpr (kCommitsEarly) stream.commit(shared.stages[0]);
 
+      If<kSpreadsDq, SpreadDq> dq;
+      auto during = [&](Turn turn) {
+        if constexpr (kSpreadsDq)
+          return dq.during(turn);
+        else
+          return Idle{};
+      };
+
       NO_UNROLL
       for (u32 index = 0; work.steps.has(step); index = (index + 1) % kStages) {
         const Step after = work.steps.after(params.lists, step);
@@ -97,10 +150,10 @@ struct PortableBackward {
         block_sync();
         if constexpr (kFetchesEarly) stream.fetch(after, next);
 
-        auto add_to = [&](auto& sums, const auto& by_query, const auto& tile) {
+        auto add_to = [&](Turn turn, auto& sums, const auto& by_query, const auto& tile) {
           if constexpr (!kOnlyDs)
             multiply<QueryProduct, kQueries>(sums, by_query,
-                                             tile.template columns<QueryProduct>(sharer * sums.kColumns));
+                                             tile.template columns<QueryProduct>(sharer * sums.kColumns), during(turn));
         };
         if (kSlices == 1 || owns_scores) {
           rows.preload(stage.stats);
@@ -108,36 +161,38 @@ struct PortableBackward {
           Scores scores, ds;
           Operands<QueryProduct, kWaveRows, Scores::kColumns> rounded;
           scores.clear();
-          multiply<Product, kDepth>(scores, resident.keys(), stage.queries.rows(first_column));
+          multiply<Product, kDepth>(scores, resident.keys(), stage.queries.rows(first_column), during(kScores));
           rows.weigh(scores, stage.stats, rounded, rows.is_careful(step));
           rows.round(scores, rounded);
           if constexpr (kSlices == 1)
-            add_to(dv, rounded, stage.dout);
+            add_to(kDv, dv, rounded, stage.dout);
           else
             shared.weights.template store<Scores>(rounded, first_row, first_column);
 
           ds.clear();
-          multiply<Product, kWidth>(ds, resident.values(), stage.dout.rows(first_column));
+          multiply<Product, kWidth>(ds, resident.values(), stage.dout.rows(first_column), during(kDp));
           rows.differentiate(ds, scores, stage.stats, !kOnlyDs && owns_scores);
           if (owns_scores) shared.ds.template store<Scores>(ds, first_row, first_column);
           if constexpr (kSlices == 1) {
             rounded.round([&](int r, int c) { return ds(r, c); });
-            add_to(dk, rounded, stage.queries);
+            add_to(kDk, dk, rounded, stage.queries);
           }
         }
 
         rows.fetch_bits(after);
         block_sync();
+        if constexpr (kSpreadsDq) dq.make(params, work, step, resident, shared);
         if constexpr (kSlices > 1) {
-          add_to(dv, shared.weights.rows(first_row), stage.dout);
-          add_to(dk, shared.ds.rows(first_row), stage.queries);
+          add_to(kDv, dv, shared.weights.rows(first_row), stage.dout);
+          add_to(kDk, dk, shared.ds.rows(first_row), stage.queries);
           if constexpr (kStages == 1) block_sync();
         }
         if constexpr (kFetchesLate) stream.fetch(after, next);
         if constexpr (kCommitsEarly) stream.commit(next);
-        use_ds(step, resident);
+        if constexpr (!kSpreadsDq) use_ds(step, resident);
         step = after;
       }
+      if constexpr (kSpreadsDq) dq.finish();
     }
     if constexpr (kOnlyDs) return;
     rows.store_dk(dk, sharer * dk.kColumns);
