@@ -7,8 +7,9 @@
 
 namespace flash_ck {
 
+// An unsigned index takes half the instructions of a signed one.
 template <class T>
-DEVICE T* locate(const View& view, int batch, int head, int token = 0) {
+DEVICE T* locate(const View& view, u32 batch, u32 head, u32 token = 0) {
   return static_cast<T*>(view.data) + batch * view.batch + head * view.head + token * view.token;
 }
 
@@ -83,8 +84,14 @@ struct Sequence {
 
 template <bool kPaged, bool kPaddedPages = true>
 DEVICE Sequence find_sequence(const AttentionParams& params, int index) {
-  return {clamp(index, 0, params.batch - 1), find_span(params.queries, params.batch, index),
-          find_keys<kPaged, kPaddedPages>(params.keys, params.cache, params.batch, index)};
+  const Sequences &queries = params.queries, &keys = params.keys;
+  // Testing for each index tensor in turn takes a hundred instructions, which a small block would feel.
+  const u64 index_tensors = u64(queries.offsets) | u64(queries.used) | u64(keys.offsets) | u64(keys.used) |
+                            u64(params.cache.leftpad) | u64(params.cache.entries);
+  if (!kPaged && !index_tensors && u32(index) < u32(params.batch))
+    return {index, {index, 0, queries.tokens, queries.tokens}, {index, 0, keys.tokens, keys.tokens}};
+  return {clamp(index, 0, params.batch - 1), find_span(queries, params.batch, index),
+          find_keys<kPaged, kPaddedPages>(keys, params.cache, params.batch, index)};
 }
 
 // The page that holds a key, as the table gives it, and the key's slot there.

@@ -9,13 +9,13 @@ namespace flash_ck {
 
 // These work in two steps: `fetch` starts the loads, and the other ends them.
 
-// Eight lanes multiply one query's out by its dout.
+// A few lanes multiply one query's out by its dout.
 template <class Config>
 class OutputProduct {
   using T = typename Config::Element;
 
  public:
-  static constexpr int kLanes = 8;  // 128 bytes a load
+  static constexpr int kLanes = Config::kValueDim * sizeof(T) <= 64 ? 4 : 8;  // a row, or 128 bytes of it, a load
 
   DEVICE void fetch(const AttentionParams& params, const Span& span, int head, int query) {
     *this = {};
@@ -74,7 +74,7 @@ class QueryLse {
   float* stored_delta_ = nullptr;
 };
 
-// Both, by the same eight lanes.
+// Both, by the same lanes.
 template <class Config>
 class QueryStatistics {
  public:
@@ -100,9 +100,9 @@ DEVICE void store_dq(const AttentionParams& params, const Span& span, int head, 
   using T = typename Config::Element;
   auto query = [&](int r) { return first_query + Part::lane_row() + Part::row_offset(r); };
   dq.update([&](float x, int r, int) { return query(r) < span.length ? x * params.scale : 0; });
-  store_rows<T>(dq, Config::kHeadDim - column, [&](int r) {
-    return query(r) < span.capacity ? span.token<T>(params.dq, head, query(r)) + column : nullptr;
-  });
+  T* const first = span.token<T>(params.dq, head) + column;
+  store_rows<T>(dq, Config::kHeadDim - column,
+                [&](int r) { return query(r) < span.capacity ? first + u32(query(r)) * params.dq.token : nullptr; });
 }
 
 }  // namespace flash_ck

@@ -11,8 +11,8 @@
 
 namespace flash_ck {
 
-// With kMayAdd, splits that have one place for their dk and dv add to it.
-template <class Config, class Scores, bool kMayAdd = false>
+// With kMayAdd, splits that have one place for their dk and dv add to it. With kShort, much of a tile is padding.
+template <class Config, class Scores, bool kMayAdd = false, bool kShort = false>
 class BackwardRows {
   using Work = BackwardWork<Config>;
   using Place = KeysDown<Scores>;
@@ -197,7 +197,8 @@ class BackwardRows {
   DEVICE void add_to_other_gradients(const Scores& ds) const {
     if constexpr (Config::kSumsBiasGradient && Config::kBlockedBias) {
       float* const corner = first_block<float>(params_.dbias, work_.sequence, place_);
-      BlockedSums<Scores::Lanes::kSize, Scores::kColumns>{corner, int(params_.dbias.token)}.add(ds, 0, 0);
+      const BlockedSums<Scores::Lanes::kSize, Scores::kColumns> sums{corner, int(params_.dbias.token)};
+      sums.template add</*kSkipsZeros=*/kShort>(ds, 0, 0);
     } else if constexpr (kPresent<BiasGradient>) {
       add_to_bias_gradient(ds);
     }
@@ -236,10 +237,8 @@ class BackwardRows {
     const Span& span = work_.sequence.keys;
     // If ptxas sees that half of a block of sums is never stored, it serialises the products that make them.
     if (kSame<Output, float> && columns % 16 != 0) columns = wave_uniform(columns);
-    auto row = [&](int r) -> Output* {
-      if (place_.key(r) >= span.capacity) return nullptr;
-      return span.token<Output>(view, work_.kv_head, place_.key(r)) + work_.split * view.split + first_column;
-    };
+    Output* const first = span.token<Output>(view, work_.kv_head) + u32(work_.split) * view.split + first_column;
+    auto row = [&](int r) { return place_.key(r) < span.capacity ? first + u32(place_.key(r)) * view.token : nullptr; };
     store_rows<Output, kMayAdd>(gradient, columns - first_column, row,
                                 kMayAdd && params_.splits > 1 && view.split == 0);
   }

@@ -61,10 +61,14 @@ struct BlockedSums {
 
   DEVICE int offset(int row, int column) const { return row * columns + column * kBlockSize; }
 
-  template <class Frag>
+  template <bool kSkipsZeros = false, class Frag>
   DEVICE void add(const Frag& fragment, int row, int column) const {
-    for_each_piece(fragment, row, column,
-                   [](float* sums, const auto& block, int first) { add_piece(sums, block, first); });
+    for_each_piece(fragment, row, column, [](float* sums, const auto& block, int first) {
+      bool adds = !kSkipsZeros;
+      UNROLL
+      for (int i = 0; i < kAtomicWidth; ++i) adds |= block[first + i] != 0;
+      if (adds) add_piece(sums, block, first);
+    });
   }
 
   // The same for the lane's i-th piece alone.

@@ -19,7 +19,7 @@ struct PortableBackward {
   using Stage = typename Tiles::Stage;
   using Shared = typename Tiles::Shared;
   using Resident = typename Tiles::Resident;
-  using Rows = BackwardRows<Config, Scores>;
+  using Rows = BackwardRows<Config, Scores, /*kMayAdd=*/false, /*kShort=*/Config::kWhole>;
 
   static constexpr int kWaves = Config::kWaves, kThreads = Tiles::kThreads, kOccupancy = Config::kOccupancy;
   static constexpr int kQueries = Config::kQueries, kKeys = Config::kKeys, kStages = Config::kStages;
@@ -75,38 +75,55 @@ struct PortableBackward {
     static constexpr int kPieces = Part::kLaneRows * Part::kLaneColumns / kAtomicWidth / kTurns;  // in a turn
 
    public:
-    DEVICE void make(const Params& params, const Work& work, Step step, const Resident& resident, Shared& shared) {
-      static_assert(Tiles::kWaveParts == 1 && kSlices == kSharers);
-      for_each_part([&](int i, int part) {
-        if (is_padding(part)) return;
-        sums_ = Workspace<Config>(params, work.slot(step), step.head).dq();
-        part_.clear();
-        multiply_dq(part_, i, part, resident, shared);
-      });
+    // The first step has none before it, and adds zeros to its own tile.
+    DEVICE SpreadDq(const Params& params, const Work& work, Step first) : params_(params), work_(work) {
+      if constexpr (kSpreadsDq) begin(first);
+    }
+
+    DEVICE void make(Step step, const Resident& resident, Shared& shared) {
+      begin(step);
+      if (exists()) multiply_dq(part_, 0, wave_, resident, shared);
     }
 
     DEVICE auto during(Turn turn) const {
-      return [this, turn](int lap, int laps) {
-        UNROLL
-        for (int i = 0; i < kPieces; ++i) {
-          if (i * laps / kPieces == lap && sums_.origin)
-            sums_.add(part_, Tiles::part_row(wave_index()), Tiles::part_column(wave_index()), turn * kPieces + i);
-        }
-      };
+      if constexpr (kSpreadsDq)
+        return [this, turn](int lap, int laps) { add(turn, lap, laps); };
+      else
+        return Idle{};
     }
 
     DEVICE void finish() const {
-      during(kScores)(0, 1);
-      during(kDp)(0, 1);
+      add(kScores, 0, 1);
+      add(kDp, 0, 1);
     }
 
    private:
-    BlockedSums<Config::kBlockSize, Config::kDqColumns> sums_{nullptr};
+    DEVICE bool exists() const { return (Tiles::kParts == kWaves || wave_ < Tiles::kParts) && !is_padding(wave_); }
+
+    DEVICE void begin(Step step) {
+      static_assert(Tiles::kWaveParts == 1 && kSlices == kSharers);
+      wave_ = wave_index();  // anew, or the loop would spill
+      sums_ = Workspace<Config>(params_, work_.slot(step), step.head).dq();
+      part_.clear();
+    }
+
+    DEVICE void add(Turn turn, int lap, int laps) const {
+      UNROLL
+      for (int i = 0; i < kPieces; ++i) {
+        if (i * laps / kPieces == lap && exists())
+          sums_.add(part_, Tiles::part_row(wave_), Tiles::part_column(wave_), turn * kPieces + i);
+      }
+    }
+
+    const Params& params_;
+    const Work& work_;
+    int wave_;
+    BlockedSums<Config::kBlockSize, Config::kDqColumns> sums_;
     Part part_;
   };
 
   // Takes a tile of keys through its steps. `use_ds(step, resident)` finds each step's dS in shared memory, and that is
-  // all that comes of it with kOnlyDs. A SpreadDq takes its place.
+  // all that comes of it with kOnlyDs. With kSpreadsDq, a SpreadDq does instead.
   template <bool kOnlyDs = false, class UseDs>
   static DEVICE void attend(const Params& params, const Work& work, Shared& shared, UseDs use_ds) {
     // Waves that make scores lie side by side, and so on different schedulers.
@@ -133,13 +150,7 @@ struct PortableBackward {
       if constexpr (!Config::kOnDemand) stream.fetch(step, shared.stages[0]);
       if constexpr (kCommitsEarly) stream.commit(shared.stages[0]);
 
-      If<kSpreadsDq, SpreadDq> dq;
-      auto during = [&](Turn turn) {
-        if constexpr (kSpreadsDq)
-          return dq.during(turn);
-        else
-          return Idle{};
-      };
+      SpreadDq dq(params, work, step);
 
       NO_UNROLL
       for (u32 index = 0; work.steps.has(step); index = (index + 1) % kStages) {
@@ -152,8 +163,8 @@ struct PortableBackward {
 
         auto add_to = [&](Turn turn, auto& sums, const auto& by_query, const auto& tile) {
           if constexpr (!kOnlyDs)
-            multiply<QueryProduct, kQueries>(sums, by_query,
-                                             tile.template columns<QueryProduct>(sharer * sums.kColumns), during(turn));
+            multiply<QueryProduct, kQueries>(
+                sums, by_query, tile.template columns<QueryProduct>(sharer * sums.kColumns), dq.during(turn));
         };
         if (kSlices == 1 || owns_scores) {
           rows.preload(stage.stats);
@@ -161,7 +172,7 @@ struct PortableBackward {
           Scores scores, ds;
           Operands<QueryProduct, kWaveRows, Scores::kColumns> rounded;
           scores.clear();
-          multiply<Product, kDepth>(scores, resident.keys(), stage.queries.rows(first_column), during(kScores));
+          multiply<Product, kDepth>(scores, resident.keys(), stage.queries.rows(first_column), dq.during(kScores));
           rows.weigh(scores, stage.stats, rounded, rows.is_careful(step));
           rows.round(scores, rounded);
           if constexpr (kSlices == 1)
@@ -170,7 +181,7 @@ struct PortableBackward {
             shared.weights.template store<Scores>(rounded, first_row, first_column);
 
           ds.clear();
-          multiply<Product, kWidth>(ds, resident.values(), stage.dout.rows(first_column), during(kDp));
+          multiply<Product, kWidth>(ds, resident.values(), stage.dout.rows(first_column), dq.during(kDp));
           rows.differentiate(ds, scores, stage.stats, !kOnlyDs && owns_scores);
           if (owns_scores) shared.ds.template store<Scores>(ds, first_row, first_column);
           if constexpr (kSlices == 1) {
@@ -181,7 +192,7 @@ struct PortableBackward {
 
         rows.fetch_bits(after);
         block_sync();
-        if constexpr (kSpreadsDq) dq.make(params, work, step, resident, shared);
+        if constexpr (kSpreadsDq) dq.make(step, resident, shared);
         if constexpr (kSlices > 1) {
           add_to(kDv, dv, shared.weights.rows(first_row), stage.dout);
           add_to(kDk, dk, shared.ds.rows(first_row), stage.queries);
