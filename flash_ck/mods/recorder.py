@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +95,8 @@ class Recorder(TorchFunctionMode):
             # `device=score.device` means the inputs' device.
             args = [self.device if _is_meta(x) else x for x in args]
             return func(*args, **{keyword: self.device if _is_meta(x) else x for keyword, x in kwargs.items()})
+        if name == "iter":  # only some versions' torch.compile asks this
+            return iter([self.__torch_function__(operator.getitem, types, (args[0], i)) for i in range(len(args[0]))])
         if name == "getitem":
             args = (args[0], *args[1]) if isinstance(args[1], tuple) else args
             if self.key(args[0]) in self.rows or not self.is_traced(args[0]):

@@ -73,7 +73,9 @@ def test_the_layout_holds_in_a_compiled_training_step():
 def test_any_axis_may_be_empty(empty):
     shapes = [[0 if axis in empty else 3 for axis in axes] for axes in ("bhqd", "bhkd", "bhkv")]
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    outs = [function(*inputs) for function in (sdpa.scaled_dot_product_attention, F.scaled_dot_product_attention)]
+    outs = [sdpa.scaled_dot_product_attention(*inputs)]
+    with attention.sdpa_kernel(attention.SDPBackend.MATH):  # torch 2.11's default divides by the number of heads
+        outs.append(F.scaled_dot_product_attention(*inputs))
     torch.testing.assert_close(*((out, *torch.autograd.grad(out.sum(), inputs)) for out in outs))
 
 
