@@ -113,5 +113,6 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
         if forward:
             heights += at_any_height(variant)
         if not listed and variant.op != "splitkv" and not (problem.page_size or problem.indexed):
-            short += (replace(variant, seqlen_k=keys, _short=True) for keys in _SHORT_LENGTHS)
+            bands = itertools.product(_SHORT_LENGTHS, (False, True) if variant._band_heads > 1 else (variant.causal,))
+            short += (replace(variant, seqlen_k=keys, causal=causal, _short=True) for keys, causal in bands)
     yield from heights + short
