@@ -34,8 +34,9 @@ struct Item {
 // of each of its heads, then the next. Blocks go round-robin to the XCDs, and each XCD gets neighbouring heads.
 template <int kXcds>
 DEVICE Item deal(u32 item, u32 heads, u32 tiles, u32 heads_per_sweep) {
-  if (kXcds == 1 && tiles == 1) return {0, int(item), 0, 1};  // a short sequence would spend long on the divisions
-  const u32 first_head = item / tiles / heads_per_sweep * heads_per_sweep;
+  // A short sequence, or a small call, would spend long on the divisions.
+  if (kXcds == 1 && tiles == 1) return {0, int(item), 0, 1};
+  const u32 first_head = heads <= heads_per_sweep ? 0 : item / tiles / heads_per_sweep * heads_per_sweep;
   const u32 width = min(heads_per_sweep, heads - first_head), rest = item - first_head * tiles;
   u32 head = rest % width;
   if (kXcds > 1 && width % kXcds == 0) head = head % kXcds * (width / kXcds) + head / kXcds;
@@ -48,6 +49,7 @@ DEVICE Item find_item(const Sequences& side, int batch, int heads, int heads_per
                       bool batch_first = false) {
   if (!side.offsets) {
     const Item dealt = deal<kXcds>(item, batch * heads, dense_slots(side.tokens, tile_tokens), heads_per_sweep);
+    if (batch == 1) return dealt;
     const u32 minor = batch_first ? batch : heads, high = dealt.head / minor, low = dealt.head % minor;
     return {int(batch_first ? low : high), int(batch_first ? high : low), dealt.tile, dealt.tiles};
   }
