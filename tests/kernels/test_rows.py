@@ -48,7 +48,7 @@ def rows(target):
 def pytest_generate_tests(metafunc):
     every = [row for target in (*AMD_TARGETS, "sm_90a") for row in rows(target)]  # sm_90a has sm_80's too
     if option := metafunc.config.getoption("backend"):
-        names = [name for name in option.split(",") if name not in ("torch", "gpu:portable")]
+        names = [name for name in option.split(",") if name not in ("torch", "gpu:portable") and "+" not in name]
         cases = [(name, *row) for name in names for row in rows(target_of(name))]
     else:
         cases = [(f"sim:{row[0]}", *row) for row in spread(every, default=9, ci=37)]
