@@ -140,7 +140,7 @@ def test_splits_that_have_no_room_for_copies_of_dk_add_to_one(hopper, device):
 
 
 @pytest.mark.parametrize(("bytes_per_clock", "op"), [(1693, "fwd"), (2430, "splitkv")], ids=["H100", "H200"])
-def test_keys_are_split_only_as_far_as_the_memory_keeps_up(hopper, device, bytes_per_clock, op):
+def test_keys_are_split_only_if_the_memory_can_keep_up(hopper, device, bytes_per_clock, op):
     device.units, device.bytes_per_clock = 8, bytes_per_clock * 8 / 132
     with hopper.record() as launched:
         verify(hopper, *hopper.qkv(4, 16, 2048, 8, 1, d=128), train=())

@@ -93,7 +93,7 @@ class ForwardPlanner {
         sizes_.batch > 1 && !call_.indices && (call_.seqused_k || call_.cu_seqlens_k || call_.leftpad_k);
     params.splits = choose_splits(solution, tiles, keys, units_, ragged);
     const int if_alike =
-        std::min(choose_splits(solution, tiles, keys, units_, false), most_useful_splits(call_, solution, plan_.gpu));
+        is_memory_bound_unsplit(call_, solution, plan_.gpu) ? 1 : choose_splits(solution, tiles, keys, units_, false);
     if (!ragged) params.splits = if_alike;
     if (if_alike < params.splits && call_.seqused_k && !call_.leftpad_k) params.splits_if_alike = if_alike;
   }

@@ -67,14 +67,14 @@ int choose_units(const Attention& call, const Tiles& solution, i64 items, int un
   return even >= 0.9 * units ? even : units;
 }
 
-int most_useful_splits(const Attention& call, const Tiles& solution, const Gpu& gpu) {
-  if (!solution.persistent || solution.few_queries || gpu.bytes_per_clock == 0 || call.indices) return kMaxSplits;
+bool is_memory_bound_unsplit(const Attention& call, const Tiles& solution, const Gpu& gpu) {
+  if (!solution.persistent || solution.few_queries || gpu.bytes_per_clock == 0 || call.indices) return false;
   // A row does one operation for each byte of a 16-bit key, and all of a KV head's tiles share those bytes.
   const Sizes sizes = call.sizes();
   const double multiplying = solution.queries * solution.packed_heads / kOperationsPerClock,
                reading = sizes.batch * sizes.kv_heads * call.k.itemsize / 2.0 / (kMemoryShare * gpu.bytes_per_clock);
   const bool reads_all = call.keys_of_tile(solution.queries) == call.longest_k();
-  return reads_all ? std::clamp<double>(std::ceil(multiplying / reading - kMergeShare), 1, kMaxSplits) : kMaxSplits;
+  return reads_all && multiplying <= reading * (1 + kMergeShare);
 }
 
 }  // namespace flash_ck::binding

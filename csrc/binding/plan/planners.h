@@ -58,8 +58,8 @@ int choose_rows(const Attention& call, const Tiles& usual, int units);
 int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ragged);
 // How many of the units a persistent launch is to take.
 int choose_units(const Attention& call, const Tiles& solution, i64 items, int units);
-// Past so many splits, the units would only wait for memory.
-int most_useful_splits(const Attention& call, const Tiles& solution, const Gpu& gpu);
+// Whether the tiles draw all of the bandwidth as they are, so that splitting them would only add a merge.
+bool is_memory_bound_unsplit(const Attention& call, const Tiles& solution, const Gpu& gpu);
 
 // Of contiguous partial results, (split, entry, token, head, column), with `rows` to a split.
 inline View partial_view(void* data, i64 rows, i64 tokens, i64 heads, i64 columns) {
