@@ -60,3 +60,13 @@ def test_a_tensor_max_seqlen_selects_no_new_kernel(backend):
             out.backward(torch.ones_like(out))
         steps.append([solution.source() for solution in launched])
     assert steps[0] and steps[0] == steps[1] == steps[2]
+
+
+@pytest.mark.parametrize("d", [160, 256])
+def test_dq_that_is_added_during_the_next_step(use_backend, monkeypatch, d):
+    """At 160, some waves have no part of it."""
+    backend = use_backend("gpu" if torch.cuda.is_available() else "sim:sm_90a")
+    monkeypatch.setenv("FLASH_CK_PIPELINE", "portable")
+    with backend.record() as launched:
+        verify(backend, *(x + 0.5 for x in backend.qkv(1, 140, 70, 2, 1, d)), causal=True)
+    assert launched[-1]._tiling.spreads_dq or backend.arch != "sm_90a"
