@@ -91,7 +91,7 @@ def _grant(jobs: list[_Job]) -> None:
                 else:
                     raise RuntimeError("the compiler's process has ended")
                 while not _wishes.empty():
-                    jobs[:0] = _jobs_of(*_wishes.get())
+                    jobs = list(dict.fromkeys(_jobs_of(*_wishes.get()) + jobs))
         finally:
             worker.kill()  # a fork of ours may be holding its input open
 
