@@ -157,18 +157,19 @@ class Softmax {
 
   DEVICE float logit_of(float score) const { return fused(score, unit_, 0); }
 
+  // It has no branch, so that the rows' long chains of instructions run side by side.
   DEVICE void move_reference(Row& row, float largest) const {
-    row.correction = 1;
     // A query's result does not depend on its neighbours'.
     const float logit = logit_of(largest);
-    if (!(row.base == 0 ? largest > row.limit : logit - row.base > kSlack * kLn2)) return;
-    const Row old = row;
+    const bool moves = (row.base == 0 ? largest : logit - row.base) > (row.base == 0 ? row.limit : kSlack * kLn2);
     const bool large = is_large(logit);
-    row.limit = large ? -kInfinity : fused(kSlack, fast_reciprocal(factor_), largest);
-    row.base = large ? logit : 0;
-    row.shift = large ? kHeadroom : fused(-largest, factor_, kHeadroom);
-    row.correction = fast_exp2(fused(old.base - row.base, kLog2e, row.shift - old.shift));
+    const float limit = fused(kSlack, fast_reciprocal(factor_), largest), base = large ? logit : 0;
+    const float shift = large ? kHeadroom : fused(-largest, factor_, kHeadroom);
+    row.correction = fast_exp2(moves ? fused(row.base - base, kLog2e, shift - row.shift) : 0);
     row.sum *= row.correction;
+    row.limit = !moves ? row.limit : large ? -kInfinity : limit;
+    row.base = moves ? base : row.base;
+    row.shift = moves ? shift : row.shift;
   }
 
   DEVICE void subtract_bases(Scores& scores) const {
