@@ -25,6 +25,8 @@ struct PortableBackward {
   static constexpr int kQueries = Config::kQueries, kKeys = Config::kKeys, kStages = Config::kStages;
   static constexpr int kDepth = Tiles::kDepth, kWidth = Tiles::kWidth;
   static constexpr int kSharers = Tiles::kSharers, kSlices = Tiles::kSlices, kWaveRows = Tiles::kWaveRows;
+  // A bias in blocks is loaded a step early where the steps are too few to hide it.
+  static constexpr bool kEarlyBias = Config::kBlockedBias && Config::kWhole;
   static constexpr bool kSpreadsDq = Config::kSpreadsDq && !Config::kDeterministic;
 
   // Calls `each(i, part)` for the wave's parts of dQ.
@@ -140,6 +142,7 @@ struct PortableBackward {
 
     if (Step step = work.steps.first(params.lists); work.steps.has(step)) {
       rows.fetch_bits(step);
+      if constexpr (kEarlyBias) rows.fetch_bias(step);
       const Resident resident(Tiles::key_rows(params.k, work), Tiles::key_rows(params.v, work), work.first_key,
                               first_row, shared);
       // An asynchronous copy into the only stage has to wait until the stage has been read.
@@ -159,7 +162,7 @@ struct PortableBackward {
         if constexpr (Config::kOnDemand) stream.fetch(step, stage);
         if constexpr (!kCommitsEarly) stream.commit(stage);
         block_sync();
-        if constexpr (kFetchesEarly) stream.fetch(after, next);
+        if constexpr (kFetchesEarly && !kSpreadsDq) stream.fetch(after, next);
 
         auto add_to = [&](Turn turn, auto& sums, const auto& by_query, const auto& tile) {
           if constexpr (!kOnlyDs)
@@ -168,12 +171,13 @@ struct PortableBackward {
         };
         if (kSlices == 1 || owns_scores) {
           rows.preload(stage.stats);
-          rows.begin(step);
+          rows.begin(step, !kEarlyBias);
           Scores scores, ds;
           Operands<QueryProduct, kWaveRows, Scores::kColumns> rounded;
           scores.clear();
           multiply<Product, kDepth>(scores, resident.keys(), stage.queries.rows(first_column), dq.during(kScores));
           rows.weigh(scores, stage.stats, rounded, rows.is_careful(step));
+          if constexpr (kEarlyBias) rows.fetch_bias(work.steps.has(after) ? after : step);
           rows.round(scores, rounded);
           if constexpr (kSlices == 1)
             add_to(kDv, dv, rounded, stage.dout);
@@ -182,6 +186,7 @@ struct PortableBackward {
 
           ds.clear();
           multiply<Product, kWidth>(ds, resident.values(), stage.dout.rows(first_column), dq.during(kDp));
+          if constexpr (kFetchesEarly && kSpreadsDq) stream.fetch(after, next);  // in the one gap between its atomics
           rows.differentiate(ds, scores, stage.stats, !kOnlyDs && owns_scores);
           if (owns_scores) shared.ds.template store<Scores>(ds, first_row, first_column);
           if constexpr (kSlices == 1) {
