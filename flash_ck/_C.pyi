@@ -76,6 +76,7 @@ class Tiles:
         packed_heads: int,
         head_dim: int,
         dq_columns: int,
+        stages: int,
         resident_blocks: int,
         few_queries: bool,
         persistent: bool,

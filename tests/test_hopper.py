@@ -75,7 +75,7 @@ def test_long_runs_of_shown_tiles_between_partial_ones(hopper, scale):
     verify(hopper, q, k, v + 1, attend_optimistically, train=(), attn_mask=mask.flatten(), softmax_scale=scale)
 
 
-@pytest.mark.parametrize(("queries", "heads_each", "rows"), [(128, 1, 128), (384, 3, 192), (256, 1, 256)])
+@pytest.mark.parametrize(("queries", "heads_each", "rows"), [(64, 1, 64), (128, 1, 128), (384, 3, 192), (256, 1, 256)])
 def test_the_tile_is_as_tall_as_fills_the_gpu(hopper, queries, heads_each, rows):
     units = torch.cuda.get_device_properties().multi_processor_count if hopper.is_gpu else 3
     with hopper.record() as launched:
@@ -115,6 +115,12 @@ def test_grouped_heads_share_a_tile_along_a_band(hopper, attend, heads, packed, 
     assert launched[0].packed_heads == packed and "out" in launched[0].tensor_boxes
 
 
+def test_a_narrow_window_over_many_heads_takes_small_steps(hopper):
+    with hopper.record() as launched:
+        verify(hopper, *hopper.qkv(1, 300, 300, 8, 1), train=(), window_size=(128, 0), num_splits=1)
+    assert launched[0].tile_keys == 32
+
+
 @pytest.fixture
 def device(hopper, monkeypatch):
     """The one that calls go to. Its `workspaces` are the sizes of those that it has made."""
@@ -139,12 +145,53 @@ def test_splits_that_have_no_room_for_copies_of_dk_add_to_one(hopper, device):
     assert launched[-1].problem.split_heads and 8 * k.numel() in device.workspaces
 
 
-@pytest.mark.parametrize(("bytes_per_clock", "op"), [(1693, "fwd"), (2430, "splitkv")], ids=["H100", "H200"])
-def test_keys_are_split_only_if_the_memory_can_keep_up(hopper, device, bytes_per_clock, op):
+@pytest.mark.parametrize(("bytes_per_clock", "rows", "op"), [(1693, 64, "fwd"), (4000, 128, "splitkv")])
+def test_keys_are_split_only_if_the_memory_can_keep_up(hopper, device, bytes_per_clock, rows, op):
+    """An H100's cannot, and then the rows are halved instead."""
     device.units, device.bytes_per_clock = 8, bytes_per_clock * 8 / 132
     with hopper.record() as launched:
         verify(hopper, *hopper.qkv(4, 16, 2048, 8, 1, d=128), train=())
-    assert launched[-1].problem.op == op
+    assert (launched[-1].tile_queries * 8, launched[-1].problem.op) == (rows, op)
+
+
+@pytest.mark.parametrize(
+    ("attend", "queries", "keys", "heads", "d"),
+    [(layouts.dense, 330, 330, 1, 128), (layouts.dense, 200, 140, 2, 64), (layouts.varlen, 330, 400, 1, 128)],
+)
+def test_one_round_of_causal_tiles_is_folded(hopper, device, attend, queries, keys, heads, d):
+    """The late half of a tile may be partly dead or wholly, and the early half may see no key."""
+    options = {"causal": True, "alibi_slopes": hopper.rand(heads) / 50}
+    if attend is layouts.varlen:
+        options |= {"seqused_q": hopper.index([queries - 1]), "seqused_k": hopper.index([keys - 3])}
+    q, k, v = hopper.qkv(1, queries, keys, heads, 1, d)
+    device.units = 5
+    with hopper.record() as launched:
+        verify(hopper, q, k, v + 1, attend, train=(), **options)
+    assert launched[0].tensor_boxes["q"][2] * 2 == launched[0].tile_queries
+
+
+@pytest.mark.parametrize("attend", [layouts.cached, layouts.paged])
+def test_a_decode_leaves_stages_idle(hopper, device, attend):
+    device.units, device.bytes_per_clock = 4, 1693 * 4 / 132
+    q, k, v = hopper.qkv(8, 1, 400, 4, 1, d=128)
+    verify(hopper, q, k, v + 1, attend, train=(), seqused_k=hopper.index([400, 1, 0, 65, 399, 128, 200, 330]))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_heads_go_in_narrow_sweeps_and_then_a_wide_one(hopper, device, causal):
+    device.units = 4
+    device.target = dataclasses.replace(device.target, l2_mib=1)
+    verify(hopper, *hopper.qkv(7, 300, 300, 4, 2), causal=causal)
+
+
+@pytest.mark.parametrize("shown", [1.0, 0.3], ids=["dense", "sparse"])
+def test_a_masks_lists_decide_who_prepares_the_backward_pass(hopper, device, shown):
+    batch, length, device.units = (64, 700, device.units) if hopper.is_gpu else (4, 400, 4)
+    q, k, v = hopper.qkv(batch, length, length, 4, 4, 128)
+    mask = hopper.rand(length, length) < 0.9
+    mask[:, int(length * shown) :] = False
+    verify(hopper, q, k, v + 1, num_splits=1, attn_mask=mask)
+    assert device.workspaces[-1] < 8192  # it holds the words of their progress
 
 
 @pytest.mark.parametrize(

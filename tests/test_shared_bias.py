@@ -29,6 +29,10 @@ def test_shared_by_the_batch(backend, queries, keys, d):
     verify_blocked(backend, enough(backend, 2 * queries * keys), queries, keys, 2, 2, d, bias)
 
 
+def test_a_large_batch_adds_to_several_copies_of_the_gradient(backend):
+    verify_blocked(backend, enough(backend, 49 * 49) | 35, 49, 49, 1, 1, 32, backend.randn(49, 49))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_shared_by_the_heads_in_its_own_dtype_and_layout(backend, dtype):
     batch = enough(backend, 16 * 70 * 140) if backend.is_gpu else 2

@@ -13,6 +13,13 @@ constexpr int kMaxSplits = 128;
 // The work counters in a persistent kernel's module. Launches that may overlap use different ones.
 constexpr int kCounterSlots = 16384;
 
+// How a launch follows the one before it, where launches can overlap.
+enum Start {
+  kAfter,   // it begins by waiting for it
+  kEarly,   // it waits only where it needs its results
+  kBeside,  // it does not wait. That one may hold some units for long, so every work item is drawn from the counter
+};
+
 // A strided tensor, null when absent. Strides count elements, and are 0 along an axis that is broadcast or missing.
 struct View {
   void* data;
@@ -66,15 +73,23 @@ struct TileLists {
   int slots;          // the tiles whose bits a row has room for
   int batch, planes;  // the batch entries, and the heads or packs of heads, that differ; or 1
   int rows, columns;  // the tiles of either side, in all of those
+  int dense_count;    // if not 0: the mean length of a list from which on the backward pass is prepared ahead
   int stage, parts;   // the lister's: what this launch does, and how many blocks classify a row
+};
+
+// The heads whose tiles are dealt together, so that what they share stays in the L2.
+struct Sweeps {
+  int heads;
+  int last = kUnlimited;  // a multiple of those. The heads from this one on are all one sweep
 };
 
 // How far a launch has got, for those that run beside it: see pipelines/progress.h.
 struct Progress {
   int* words;
   int workers;
-  int first_item;                           // those before it were done when the launch began
-  int heads, heads_per_sweep, tile_tokens;  // of the order that it takes its items in
+  int first_item;          // those before it were done when the launch began
+  int heads, tile_tokens;  // of the order that it takes its items in
+  Sweeps sweeps;
 };
 
 // Where the forward pass writes. These are as the members of AttentionParams that have their names.
@@ -97,6 +112,19 @@ struct AttentionParams {
   int diagonal;          // o, to which `bottom_right` adds each sequence's sk - sq
   int bottom_right = 1;  // 0 or 1
 
+  // These lie beside the lengths, since each line of parameters costs a block's start a miss.
+  int start;                                         // a Start
+  int work_items;                                    // tiles x heads x splits
+  int heads_per_sweep = 1, last_sweep = kUnlimited;  // as in Sweeps
+  int batch_first;  // 0 or 1: whether one head's batch entries are neighbours, as suits a bias that they share
+  int min_queries, max_queries = kUnlimited;  // sequences of other lengths are another launch's
+  int counter_slot = -1;                      // which of the module's work counters this launch may use; -1 for none
+
+  // The forward pass splits the keys, and then `out` and `lse` are fp32 partial results. The backward pass splits each
+  // KV head's query heads, and perhaps their queries, and then `dk` and `dv` are.
+  int splits = 1;
+  int splits_if_alike;  // if not 0: how many of them get keys when the entries of `keys.used` are nearly equal
+
   float scale, softcap;
   PerHead alibi_slopes, sink, q_descale, k_descale, v_descale;
   PerScore bias, mask;
@@ -106,17 +134,6 @@ struct AttentionParams {
   int keep_threshold;    // a score survives dropout when its random byte is at most this
   float keep_scale;
   View random_bytes;
-
-  int work_items;           // tiles x heads x splits
-  int heads_per_sweep = 1;  // heads whose tiles are dealt together, so that their keys stay in the L2
-  int batch_first;          // 0 or 1: whether one head's batch entries are neighbours, as suits a bias that they share
-  int min_queries, max_queries = kUnlimited;  // sequences of other lengths are another launch's
-  int counter_slot = -1;                      // which of the module's work counters this launch may use; -1 for none
-
-  // The forward pass splits the keys, and then `out` and `lse` are fp32 partial results. The backward pass splits each
-  // KV head's query heads, and perhaps their queries, and then `dk` and `dv` are.
-  int splits = 1;
-  int splits_if_alike;  // if not 0: how many of them get keys when the entries of `keys.used` are nearly equal
 
   // The gradients; or in a JVP the tangents, of which it reads those of its inputs and writes `dout` and `dlse`.
   View dout, dlse, dq, dk, dv, dbias, delta;  // dlse and delta are optional
@@ -135,10 +152,9 @@ struct AttentionParams {
   View indices;
   int topk;
 
-  // 0 or 1: whether it runs beside the launch before it. That one may hold some of the compute units for long, so every
-  // work item is drawn from the counter.
-  int overlaps;
   Progress prepared, summed;  // of a backward pass's first kernel and its main one, where the next overlaps them
+  int dbias_copy_mask;        // a batch entry adds to the copy of `dbias` that these bits of its index give
+  int idle_stages;            // of Hopper's for keys and values: so many are not filled ahead
   int stages_gradients;       // 0 or 1: whether Hopper has tensor maps of dk and dv, in boxes of kStoredRows
 
   Results whole;  // optional: the call's own, for when `splits_if_alike` is 1 and so there is nothing to merge
@@ -151,7 +167,7 @@ struct alignas(64) TensorMap {
 
 struct HopperParams {
   AttentionParams attention;
-  int keys_per_load;  // a tile's, or with pages, as many as never straddle one
+  int keys_per_load;  // no kernel reads it, but launches by hand may set it
   TensorMap q, k, v, out, dout, dq, dk, dv;
 };
 
@@ -161,14 +177,12 @@ struct CombineParams {
   float *max_partial, *max_logits;           // likewise
   Sequences queries;
   int batch, heads, splits;
-  int log2_split_lanes;  // of the threads that share a row's splits out
-  int max_queries;       // the rows of each entry of the partial results; longer sequences are left alone
+  int max_queries;  // the rows of each entry of the partial results; longer sequences are left alone
 
-  // 0 or 1: whether there is nothing to merge if these sequences' lengths are alike. It then need not wait for the
-  // splits.
-  int overlaps;
+  int start;  // a Start
+  // Optional: if these sequences' lengths are alike, there are only so many splits to merge, which may be none.
   Sequences keys;
-  int key_batch;
+  int key_batch, splits_if_alike;
 };
 
 // For each row of a BlockMask's blocks, the first so many of some columns.
@@ -192,6 +206,7 @@ struct BlockScoresParams {
   View matrix, blocks, sums;  // it copies `matrix` to `blocks` and clears any `sums`; or rounds those into `matrix`
   int batch, heads, rows, columns;
   int row_blocks, column_blocks;
+  int copies;  // of `sums`, which are splits
 };
 
 struct SinkGradientParams {

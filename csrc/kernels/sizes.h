@@ -30,19 +30,24 @@ constexpr int kStoredRows = 16;  // of dk or dv, that TMA stores at once: a wave
 constexpr int kSlotBits = 11, kMaxBitSlots = (1 << kSlotBits) - 2, kMaxListCapacity = 1 << (31 - kSlotBits);
 constexpr i64 list_words(int capacity) { return 2 + capacity; }
 constexpr int mask_bytes(int lane_scores) { return lane_scores > 32 ? 8 : 4; }  // of each lane's bits for a tile
-enum ListerStage { kFindExtremes, kClassify, kCountTurns, kCompact };
+enum ListerStage { kFindExtremes, kClassify, kCountTurns, kCompact, kClassifyAndCompact };
 
 template <class Params>
 constexpr bool overlaps_last_launch(const Params& params) {
-  if constexpr (requires { params.attention; }) return params.attention.overlaps;
-  if constexpr (requires { params.overlaps; }) return params.overlaps;
+  if constexpr (requires { params.attention; }) return params.attention.start != kAfter;
+  if constexpr (requires { params.start; }) return params.start != kAfter;
   return false;
 }
 
 // The small kernels.
 constexpr int kHelperThreads = 256;
 constexpr int kCombineColumns = 4, kCombineSplits = 8;  // that one thread takes
-constexpr int kSummedColumns = 8;                       // of the splits of dk or dv, likewise
+constexpr int log2_combine_lanes(int splits) {          // of the threads that share a row's splits out
+  int log2 = 0;
+  while (kCombineSplits << log2 < splits) ++log2;
+  return log2;
+}
+constexpr int kSummedColumns = 8;  // of the splits of dk or dv, likewise
 constexpr int kFilledColumns = 8;
 constexpr int kPreparingWaves = 16;  // of a block that has a multiprocessor to itself
 

@@ -152,6 +152,7 @@ class Solution(Generic[ProblemType]):
             packed_heads=1 if self.problem.op == "bwd" else self.packed_heads,
             head_dim=self.problem.head_dim,
             dq_columns=self._pipeline.dq_columns(self.problem),
+            stages=self._tiling.stages,
             resident_blocks=self._pipeline.resident_blocks(self._tiling),
             few_queries=self._tiling.few_queries,
             persistent=self._pipeline.persistent,

@@ -16,7 +16,7 @@ _LENGTHS = tuple(2**power for power in range(16))
 _WHOLE_KEYS = 2 * SHORT_KEYS  # the most that a backward pass of one launch is made for
 _SHORT_LENGTHS = (*range(16, SHORT_KEYS + 1, 16), _WHOLE_KEYS)
 _WAVE_ROWS = 16  # that TMA stores at once, so they must be whole queries
-_MOST_ROWS = (128, 192, 0)  # that a call's amount of work may limit a tile to
+_MOST_ROWS = (64, 128, 192, 0)  # that a call's amount of work may limit a tile to
 
 
 def with_heads(problem: Problem, group: int) -> Problem:
@@ -58,7 +58,7 @@ def roles(solution: Solution[Problem]) -> dict[str, Kernel]:
             kernels["prepare"] = prepare
         if not tiling.whole or problem.split_heads:
             kernels["finish"] = finish
-        if solution._pipeline.persistent and not (problem.deterministic or problem._listed):
+        if solution._pipeline.persistent and not problem.deterministic:
             kernels["prepare_ahead"] = solution._prepare_ahead
     if problem._listed:
         kernels["lister"] = solution._lister
@@ -111,7 +111,7 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
         variant = replace(with_heads(variant, group), _short=False, _most_rows=0)
         yield variant
         if forward:
-            heights += at_any_height(variant)
+            heights += (*at_any_height(variant), *at_any_height(replace(variant, seqlen_k=length)))
         if not listed and variant.op != "splitkv" and not (problem.page_size or problem.indexed):
             bands = itertools.product(_SHORT_LENGTHS, (False, True) if variant._band_heads > 1 else (variant.causal,))
             short += (replace(variant, seqlen_k=keys, causal=causal, _short=True) for keys, causal in bands)

@@ -131,19 +131,21 @@ def test_the_band_agrees_with_brute_force():
 
 
 @pytest.mark.parametrize("lengths", [None, [70, 0, 200, 1, 64]], ids=["dense", "varlen"])
-@pytest.mark.parametrize("sweep", [1, 2, 7, 2**30])
-def test_a_heads_items_end_with_its_sweep(lengths, sweep):
+@pytest.mark.parametrize(("sweep", "last"), [(1, 2**30), (1, 1), (2, 2**30), (2, 8), (7, 2**30), (2**30, 2**30)])
+def test_a_heads_items_end_with_its_sweep(lengths, sweep, last):
     """One kernel follows another by this. Every lane finds the same item, as in a kernel."""
     batch, heads, tile, tokens = 5, 3, 64, 340 if lengths else 130
     offsets = ", ".join(map(str, itertools.accumulate(lengths or [], initial=2)))
     body = f"""
       const int offsets[] = {{{offsets}}};
       const Sequences side{{{"offsets" if lengths else "nullptr"}, nullptr, {tokens}}};
-      const Item item = find_item<1>(side, {batch}, {heads}, {sweep}, {tile}, in[0]);
+      const Sweeps sweeps{{{sweep}, {last}}};
+      const Item item = find_item<1>(side, {batch}, {heads}, sweeps, {tile}, in[0]);
       out[0] = item.sequence * {heads} + item.head;
-      out[1] = end_of_sweep(side, {batch}, {{nullptr, 0, 0, {heads}, {sweep}, {tile}}}, item.sequence, item.head);
+      out[1] = end_of_sweep(side, {batch}, {{nullptr, 0, 0, {heads}, {tile}, sweeps}}, item.sequence, item.head);
     """
     items = torch.arange(heads * (tokens // tile + batch + 2 if lengths else batch * 3), dtype=torch.int32)
     owners, ends = map_rows(body, items.repeat_interleave(64), 2)[::64].T
-    sweeps = owners // heads * heads + owners % heads // sweep if lengths else owners // sweep
+    sequences, dealt = (owners // heads, owners % heads) if lengths else (0, owners)
+    sweeps = sequences * heads + dealt.clamp(max=last) // sweep
     assert ends.tolist() == [int(items[sweeps == each].max()) + 1 for each in sweeps]

@@ -66,7 +66,7 @@ def test_a_planted_fault_gives_wrong_results(use_backend, monkeypatch, plant, fa
 
 # The header, the text that its fence is the last one before, and the queries and live keys of a call that needs it.
 FENCES = {
-    "a write, then TMA's store": ("forward.h", "shared_.output.store(", 140, 128),
+    "a write, then TMA's store": ("forward.h", "output_tile().store(", 140, 128),
     "a write, then wgmma": ("forward.h", "named_sync(kGroupBarriers", 140, 90),
     "a read, then TMA's load": ("forward.h", "return queries;", 3, 128),
     "dS, then wgmma": ("backward.h", "ds_channel.publish(", 140, 140),

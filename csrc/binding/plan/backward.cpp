@@ -29,10 +29,12 @@ i64 split(Supplier& supplier, const Attention& call, const Sharing& sharing) {
 void keep_pace(Supplier& supplier, const Attention& call, const Tiles& tiles, const Overlap& overlap, int main_blocks) {
   AttentionParams& params = call.params;
   const int waves = overlap.preparing_units * kPreparingWaves, group = params.heads / params.kv_heads;
-  const int sweep = std::min<i64>(ceil_div(params.heads_per_sweep, params.splits) * group, 1 << 30);
+  const Sweeps own{params.heads_per_sweep, params.last_sweep};
+  const int sweep = std::min<i64>(ceil_div(own.heads, params.splits) * group, 1 << 30);
+  const int last = own.last == kUnlimited ? kUnlimited : i64{own.last} / params.splits * group / sweep * sweep;
   int* const words = static_cast<int*>(supplier.workspaces({4 * (waves + main_blocks)})[0]);
-  params.prepared = {words, waves, overlap.prepared_first, params.heads, sweep, tiles.queries};
-  params.summed = {words + waves, main_blocks, 0, params.kv_heads * params.splits, params.heads_per_sweep, tiles.keys};
+  params.prepared = {words, waves, overlap.prepared_first, params.heads, tiles.queries, {sweep, last}};
+  params.summed = {words + waves, main_blocks, 0, params.kv_heads * params.splits, tiles.keys, own};
 }
 
 }  // namespace
@@ -56,7 +58,8 @@ void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const 
   params.lse_remainder = call.remainder_of(gradients.lse);
   params.dlse = gradients.dlse.by_query();
   params.delta = gradients.delta.by_query();
-  params.heads_per_sweep = sharing.heads_per_sweep;
+  params.heads_per_sweep = sharing.sweeps.heads;
+  params.last_sweep = sharing.sweeps.last;
   const i64 summing_blocks = splits > 1 ? split(supplier, call, sharing) : 0;
   const i64 items = tiles.key_tiles(sizes) * splits;
   BiasPlanner bias(plan, supplier, call, tiles, kernels, &gradients.dbias);
@@ -77,16 +80,20 @@ void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const 
   if (overlap) keep_pace(supplier, call, tiles, *overlap, main_blocks);
 
   const int query_tiles = saturate(tiles.query_tiles(sizes));
-  params.work_items = overlap ? overlap->prepared_first : query_tiles;
+  if (overlap && params.lists.capacity > 0) params.lists.dense_count = overlap->dense_count;
+  params.work_items = overlap && !params.lists.dense_count ? overlap->prepared_first : query_tiles;
   plan.add(kernels.prepare, params, params.work_items + (sharing.copies < splits) * summing_blocks);
   params.work_items = query_tiles;
   if (overlap) plan.add(kernels.prepare_ahead, params, overlap->preparing_units);
-  params.overlaps = bool(overlap);
+  // A deterministic pass's first need is a ticket, which the first kernel resets.
+  const bool early = tiles.persistent && !tiles.deterministic && query_tiles > 0;
+  params.start = overlap ? kBeside : early ? kEarly : kAfter;
   Mapped mapped{.q = &call.q, .k = &call.k, .v = &call.v, .dout = &gradients.dout};
   params.stages_gradients = splits == 1;
   if (splits == 1) mapped.dk = &gradients.dk, mapped.dv = &gradients.dv;
   plan.add_solution(kernels.main, tiles, params, items, mapped, main_blocks);
   params.splits = sharing.copies;
+  if (!overlap) params.start = kAfter;
   plan.add(kernels.finish, params, query_tiles + summing_blocks);
   bias.after();
 }

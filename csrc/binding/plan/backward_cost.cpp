@@ -17,6 +17,7 @@ constexpr double kMissLoss = 0.08;    // of the time, whenever the heads in flig
 constexpr double kScoreClocks = 0.075, kScoreColumnClocks = 0.0024;  // for tiles of 128 keys
 constexpr double kPreparedBytes = 13.4, kFinishedBytes = 18;         // of dq's sums
 constexpr double kTileLatency = 45e3;                                // until the first that is prepared ahead is ready
+constexpr double kDenseShare = 0.7;  // of its tiles that a mask must show, or the main kernel would outrun those
 
 constexpr int kMaxBackwardSplits = 64;
 constexpr i64 kPartialBytes = 32 << 20;  // the splits may always write this much between them
@@ -64,7 +65,7 @@ Sharing choose_sharing(const Attention& call, const Tiles& tiles, const Gpu& gpu
   const i64 query_bytes = 6 * call.q.size(-1) + 2 * call.v.size(-1);
   const int usual_sweep = heads_per_sweep(call, gpu, call.longest_q() * query_bytes * (tiles.deterministic ? 1 : 2), 1,
                                           tiles.deterministic);
-  if (call.k.empty()) return {1, usual_sweep, 1};
+  if (call.k.empty()) return {1, {usual_sweep}, 1};
 
   const i64 group = sizes.heads / sizes.kv_heads, units = gpu.units * tiles.resident_blocks;
   const double items = std::max<i64>(tiles.key_tiles(sizes), 1), head_items = items / (sizes.batch * sizes.kv_heads);
@@ -104,13 +105,15 @@ Sharing choose_sharing(const Attention& call, const Tiles& tiles, const Gpu& gpu
       copies > 0 && can_share_a_copy(tiles) ? std::max({copies, group, kPartialBytes / copy_bytes(call)}) : copies;
   // The turns of a deterministic pass, and a mask's lists, are of whole heads.
   const bool by_queries = tiles.whole || !(tiles.deterministic || tiles.listing);
-  Sharing best{1, best_sweep(1)};
-  double least = cost(1, best.heads_per_sweep);
+  Sharing best{1, {best_sweep(1)}};
+  double least = cost(1, best.sweeps.heads);
   for (int splits = 2; splits <= std::min<double>({steps, 1.0 * room, kMaxBackwardSplits}); ++splits) {
     if (group % splits != 0 && !(by_queries && (even || splits % group == 0))) continue;
     const int sweep = best_sweep(splits);
-    if (const double time = cost(splits, sweep); time < 0.96 * least) best = {splits, sweep}, least = time;
+    if (const double time = cost(splits, sweep); time < 0.96 * least) best = {splits, {sweep}}, least = time;
   }
+  best.sweeps = narrowed(call, gpu, sizes.batch * sizes.kv_heads * best.splits, std::ceil(head_items), best.splits,
+                         best.sweeps.heads, units / 2);
   best.copies = best.splits > copies ? 1 : best.splits;
   return best;
 }
@@ -131,14 +134,15 @@ std::optional<Overlap> choose_overlap(const Attention& call, const Tiles& tiles,
                finishing = bytes / kFinishedBytes;
   // Each is to take about half of the time. With unequal lengths, the error is on the side that costs less: units that
   // prepare come back, and the tiles that are left are finished by all.
-  const double shortest = main_clocks(typical_queries(sizes)) + preparing + finishing,
+  const double typical = typical_queries(sizes), shortest = main_clocks(typical) + preparing + finishing,
                longest = main_clocks(call.longest_q()) + preparing + finishing;
   const i64 widest_sweep = (sizes.packed_keys ? 1 : sizes.batch) * sizes.kv_heads * sharing.splits;
-  const double sweep_items =
-      std::min<i64>(sharing.heads_per_sweep, widest_sweep) * ceil_div(call.longest_k(), tiles.keys);
+  const double sweep_items = std::min<i64>(sharing.sweeps.heads, widest_sweep) * ceil_div(call.longest_k(), tiles.keys);
   const double first = std::ceil(gpu.units / sweep_items) * sweep_items / items + kTileLatency * gpu.units / shortest;
+  const double dense_count = kDenseShare * Reach(call, tiles, typical, typical).mean / tiles.queries;
   const Overlap overlap{int(std::ceil(2 * gpu.units * preparing / shortest)),
-                        int(std::round(1.2 * gpu.units * finishing / longest)), int(std::ceil(first * query_tiles))};
+                        int(std::round(1.2 * gpu.units * finishing / longest)), int(std::ceil(first * query_tiles)),
+                        int(std::ceil(dense_count))};
   // Split items are long, and end less evenly where some blocks join late: that cost 5% where 2% was to be gained.
   const bool too_little = sharing.splits > 1 && preparing + finishing < 0.05 * shortest;
   if (too_little || first > 0.5 || overlap.preparing_units > gpu.units / 2) return {};

@@ -9,7 +9,8 @@ namespace flash_ck::binding {
 // that ends long after the rest, or more heads in flight than the L2 holds, several share that work out: by heads as
 // far as they divide, and then by queries.
 struct Sharing {
-  int splits, heads_per_sweep;
+  int splits;
+  Sweeps sweeps;
   int copies;  // of dk and dv in fp32: one for each split, or one that all add to
 };
 Sharing choose_sharing(const Attention& call, const Tiles& tiles, const Gpu& gpu);
@@ -19,6 +20,7 @@ Sharing choose_sharing(const Attention& call, const Tiles& tiles, const Gpu& gpu
 struct Overlap {
   int preparing_units, finishing_units;
   int prepared_first;  // the tiles that the whole GPU prepares, for the main kernel to start on
+  int dense_count;     // as in TileLists. Under a sparser mask, the whole GPU prepares all of them
 };
 std::optional<Overlap> choose_overlap(const Attention& call, const Tiles& tiles, const Sharing& sharing,
                                       const Gpu& gpu);

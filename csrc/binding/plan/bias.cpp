@@ -19,6 +19,13 @@ std::pair<i64, i64> planes_of(const Attention& call, const Tensor& dbias) {
   return {count(-4), count(-3)};
 }
 
+// Atomics queue up where a whole batch adds to a few lines of the L2. Four copies were as good as any more.
+int copies_of_sums(i64 bytes, i64 batch) {
+  constexpr i64 kMostBytes = 4 << 20, kMostCopies = 4, kFewestEntries = 8;
+  return std::bit_floor<std::uint64_t>(
+      std::clamp<i64>(std::min(kMostBytes / bytes, batch / kFewestEntries), 1, kMostCopies));
+}
+
 View contiguous(void* data, i64 batch, i64 heads, i64 rows, i64 columns) {
   return {data, (batch > 1) * heads * rows * columns, (heads > 1) * rows * columns, (rows > 1) * columns, columns > 1};
 }
@@ -81,17 +88,20 @@ void BiasPlanner::copy_into_blocks() {
   if (dbias_) std::swap(live.first, live.second), std::swap(padded.first, padded.second);
   const auto [rows, columns] = padded;
   const i64 elements = batch * heads * rows * columns;
-  const auto [blocks, sums, _] = supplier_.workspaces({elements * call_.bias.itemsize, has_sums() * elements * 4});
+  const int copies = !has_sums() ? 0 : batch > 1 ? 1 : copies_of_sums(4 * elements, sizes.batch);
+  const auto [blocks, sums, _] = supplier_.workspaces({elements * call_.bias.itemsize, copies * elements * 4});
   blocked_ = {.sums = contiguous(sums, batch, heads, rows, columns),
               .batch = int(batch),
               .heads = int(heads),
               .rows = int(live.first),
               .columns = int(live.second),
               .row_blocks = int(rows / tiles_.bias_block),
-              .column_blocks = int(columns / tiles_.bias_block)};
+              .column_blocks = int(columns / tiles_.bias_block),
+              .copies = copies};
+  blocked_.sums.split = elements;
   AttentionParams& params = call_.params;
   params.bias = {contiguous(blocks, batch, heads, rows, columns)};
-  if (sums) params.dbias = blocked_.sums;
+  if (sums) params.dbias = blocked_.sums, params.dbias_copy_mask = copies - 1;
   launch_blocks(call_.bias.by_score(), params.bias);
 }
 

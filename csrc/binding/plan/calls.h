@@ -44,6 +44,8 @@ struct Attention {
     return std::min(longest_k(), i64{params.window_left} + params.window_right + queries);
   }
 
+  i64 key_bytes() const { return (k.size(-1) + v.size(-1)) * k.itemsize; }  // with its value
+
   bool transposes_values() const {
     return is_column_major(v) && !block_table && !indices && std::max(q.size(-1), v.size(-1)) <= kNarrowHeadDim;
   }

@@ -1,4 +1,6 @@
 // Plans the forward pass: which tiles, how many splits, and the launches that follow.
+#include <numeric>
+
 #include "binding/plan/bias.h"
 
 namespace flash_ck::binding {
@@ -9,6 +11,7 @@ constexpr i64 kUnsplitBytes = 192 << 10;  // TMA brings one block this much in t
 // Of the units. On an H100, a mixed step took 474 us with a half, 432 with this, 480 with three quarters and 528 with
 // all.
 constexpr double kDecodingShare = 0.6;
+constexpr i64 kLastRounds = 4;  // of tiles, longest first, that are enough for the blocks to end together
 
 class ForwardPlanner {
  public:
@@ -22,17 +25,16 @@ class ForwardPlanner {
     const bool one_tile = max_queries != kUnlimited;
     const i64 head_groups = sizes_.heads / tiles.packed_heads;
     const i64 slots = one_tile ? sizes_.batch + 2 : sizes_.query_slots(tiles.queries);
-    const i64 head_bytes = call_.longest_k() * key_bytes();
 
     AttentionParams& params = call_.params;
     params.min_queries = min_queries;
     params.max_queries = max_queries;
-    params.heads_per_sweep = heads_per_sweep(call_, plan_.gpu, head_bytes, head_groups / sizes_.kv_heads);
     // The partial results of a mixed batch have room for its short sequences alone.
     params.splits = min_queries ? 1 : call_.num_splits;
     params.splits_if_alike = 0;
     params.whole = {};
     if (params.splits == 0) split(tiles, one_tile ? sizes_.batch : slots, one_tile);
+    order(tiles, head_groups);
 
     if (params.splits > 1) return launch_split(queries, slots, slots * head_groups * params.splits, one_tile);
     write_to(whole_);
@@ -43,7 +45,11 @@ class ForwardPlanner {
   void launch_whole(i64 longest) {
     const Tiles& usual = supplier_.tiles(Op::kForward, {longest});
     const bool free = usual.persistent && !usual.few_queries && !usual.listing && !call_.is_batch_invariant();
-    launch({longest, free ? choose_rows(call_, usual, units_) : 0}, 0);
+    int rows = free ? choose_rows(call_, usual, plan_.gpu, kGroupRows) : 0;
+    // Not every problem has a tile of one warpgroup.
+    if (rows == kGroupRows && !supplier_.tiles(Op::kForward, {longest, rows}).persistent)
+      rows = choose_rows(call_, usual, plan_.gpu, 2 * kGroupRows);
+    launch({longest, rows}, 0);
   }
 
   // A batch of requests to a cache mixes long prefills with decodes, and each kind gets a launch with its own tiles.
@@ -57,9 +63,8 @@ class ForwardPlanner {
     if (overlap) units_ = std::max<int>(units_ * kDecodingShare, 1);
     launch({1}, 0, few);
     units_ = plan_.gpu.units;
-    call_.params.overlaps = overlap;
+    call_.params.start = overlap ? kBeside : kAfter;
     launch({longest}, few + 1);
-    call_.params.overlaps = false;
   }
 
   void merge_splits() {
@@ -75,7 +80,17 @@ class ForwardPlanner {
     params.max_logits = results.max_logits;
   }
 
-  i64 key_bytes() const { return (call_.k.size(-1) + call_.v.size(-1)) * call_.k.itemsize; }
+  void order(const Tiles& tiles, i64 head_groups) {
+    const i64 sharing = head_groups / sizes_.kv_heads, heads = sizes_.batch * head_groups * call_.params.splits;
+    const i64 head_tiles = std::max<i64>(ceil_div(call_.longest_q(), tiles.queries), 1),
+              round = units_ * tiles.resident_blocks;
+    const i64 step = std::lcm(sharing, plan_.gpu.xcds),
+              enough = ceil_div(kLastRounds * round, head_tiles * step) * step;
+    const i64 widest = heads_per_sweep(call_, plan_.gpu, call_.longest_k() * call_.key_bytes(), sharing);
+    const Sweeps sweeps = narrowed(call_, plan_.gpu, heads, head_tiles, sharing, std::min(widest, enough), round);
+    call_.params.heads_per_sweep = sweeps.heads;
+    call_.params.last_sweep = sweeps.last;
+  }
 
   // Splits gain nothing once the blocks are enough to saturate the memory, unless one sequence is far the longest.
   bool is_too_small_to_split(i64 block_bytes, i64 blocks) const {
@@ -88,13 +103,11 @@ class ForwardPlanner {
     if (!one_tile) slots = std::min(slots, sizes_.batch * ceil_div(call_.longest_q(), solution.queries));
     const i64 tiles = std::max<i64>(slots, 1) * (sizes_.heads / solution.packed_heads);
     i64 keys = call_.keys_of_tile(solution.queries);
-    if (solution.persistent && solution.few_queries && is_too_small_to_split(keys * key_bytes(), tiles)) keys = 0;
+    if (solution.persistent && solution.few_queries && is_too_small_to_split(keys * call_.key_bytes(), tiles)) keys = 0;
     const bool ragged =
         sizes_.batch > 1 && !call_.indices && (call_.seqused_k || call_.cu_seqlens_k || call_.leftpad_k);
     params.splits = choose_splits(solution, tiles, keys, units_, ragged);
-    const int if_alike =
-        is_memory_bound_unsplit(call_, solution, plan_.gpu) ? 1 : choose_splits(solution, tiles, keys, units_, false);
-    if (!ragged) params.splits = if_alike;
+    const int if_alike = choose_splits(solution, tiles, keys, units_, false);
     if (if_alike < params.splits && call_.seqused_k && !call_.leftpad_k) params.splits_if_alike = if_alike;
   }
 
@@ -108,8 +121,10 @@ class ForwardPlanner {
     const auto [out, lse, remainder] =
         supplier_.workspaces({lse_bytes * columns, lse_bytes, lse_bytes << bool(whole_.max_logits)});
     float* const remainders = static_cast<float*>(remainder);
-    write_to({partial_view(out, rows, tokens, sizes_.heads, columns), partial_view(lse, rows, tokens, sizes_.heads, 1),
-              remainders, whole_.max_logits ? remainders + params.splits * rows : nullptr});
+    View lses = partial_view(lse, rows, tokens, sizes_.heads, params.splits);
+    lses.split = 1;  // neighbouring lanes merge a row's splits
+    write_to({partial_view(out, rows, tokens, sizes_.heads, columns), lses, remainders,
+              whole_.max_logits ? remainders + params.splits * rows : nullptr});
     const bool may_be_whole = params.splits_if_alike == 1 && call_.q.size(-1) <= kNarrowHeadDim;
     if (may_be_whole) params.whole = whole_;
     add_solution(kernels, supplier_.tiles(Op::kSplitForward, queries), items);
@@ -128,18 +143,26 @@ class ForwardPlanner {
         .heads = params.heads,
         .splits = params.splits,
         .max_queries = int(tokens),
-        .overlaps = may_be_whole,
-        .keys = params.keys,
-        .key_batch = params.batch};
+        .start = kEarly,
+        .keys = params.splits_if_alike ? params.keys : Sequences{},
+        .key_batch = params.batch,
+        .splits_if_alike = may_be_whole ? 0 : params.splits_if_alike};
     merge_ = {&kernels.combine, combine, entries};
   }
 
   void add_solution(const Kernels& kernels, const Tiles& tiles, i64 items) {
     if (tiles.listing) plan_lists(plan_, supplier_, call_, tiles, kernels.lister, /*backward=*/false);
-    if (tiles.bias_block) BiasPlanner(plan_, supplier_, call_, tiles, kernels).before();
-    plan_.add_solution(kernels.main, tiles, call_.params, items,
+    AttentionParams& params = call_.params;
+    if (tiles.bias_block) {
+      BiasPlanner(plan_, supplier_, call_, tiles, kernels).before();
+      params.start = kEarly;
+    }
+    // Beside prefills, a decode gets its share of the memory only by asking for more.
+    params.idle_stages = units_ == plan_.gpu.units ? choose_idle_stages(call_, tiles, items, plan_.gpu) : 0;
+    plan_.add_solution(kernels.main, tiles, params, items,
                        {.q = &call_.q, .k = &call_.k, .v = &call_.v, .out = &outputs_.out},
                        choose_units(call_, tiles, items, units_));
+    params.start = kAfter;
   }
 
   Plan& plan_;

@@ -40,9 +40,8 @@ void plan_append(Plan& plan, const Entry& kernel, const Append& call, const Tens
 }
 
 void plan_combine(Plan& plan, const Entry& kernel, CombineParams params, i64 entries, i64 columns) {
-  params.log2_split_lanes = std::bit_width(unsigned(params.splits - 1) / kCombineSplits);
   const i64 cells = entries * params.max_queries * params.heads * ceil_div(columns, kCombineColumns);
-  plan.add(kernel, params, ceil_div(cells << params.log2_split_lanes, kHelperThreads));
+  plan.add(kernel, params, ceil_div(cells << log2_combine_lanes(params.splits), kHelperThreads));
 }
 
 }  // namespace flash_ck::binding

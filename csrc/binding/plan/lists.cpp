@@ -8,6 +8,7 @@ namespace {
 constexpr i64 kListBytes = 1 << 30;
 // The bits may take this much, or half as much as q, or as much as they would for all of `attn_mask`.
 constexpr i64 kBitBytes = 16 << 20;
+constexpr i64 kShortRow = 16;  // in tiles
 
 // Those that a broadcast does not repeat.
 i64 elements(const Tensor& tensor) {
@@ -38,8 +39,10 @@ void plan_lists(Plan& plan, Supplier& supplier, const Attention& call, const Til
       words + columns > kUnlimited)
     return;
 
-  // Enough blocks to fill the GPU, each with several tiles to test.
-  const i64 parts = std::clamp<i64>(ceil_div(i64{plan.gpu.units} * 1024, rows * lister.threads), 1, capacity);
+  // Enough blocks to fill the GPU, each with several tiles to test. A row that has one to itself is done in one launch.
+  const bool short_rows = capacity <= kShortRow && 2 * rows >= plan.gpu.units;
+  const i64 parts =
+      short_rows ? 1 : std::clamp<i64>(ceil_div(i64{plan.gpu.units} * 1024, rows * lister.threads), 1, capacity);
   const i64 tile_bytes = lister.threads * mask_bytes(listing.tile_scores / lister.threads);
   const i64 budget = std::max({kBitBytes, q_bytes / 2, elements(mask) * tile_bytes / listing.tile_scores * 9 / 8});
   const i64 slots = std::min({ceil_div(capacity, parts) * parts, budget / (rows * tile_bytes), i64{kMaxBitSlots}});
@@ -64,6 +67,7 @@ void plan_lists(Plan& plan, Supplier& supplier, const Attention& call, const Til
     plan.add(lister, call.params, ceil_div(threads, lister.threads));
   };
   if (listing.terms > 0) launch(kFindExtremes, (rows + columns) * plan.gpu.wave_size);
+  if (parts == 1 && !tiles.deterministic) return launch(kClassifyAndCompact, rows * lister.threads);
   launch(kClassify, rows * parts * lister.threads);
   if (tiles.deterministic) launch(kCountTurns, columns * plan.gpu.wave_size);
   launch(kCompact, rows * plan.gpu.wave_size);

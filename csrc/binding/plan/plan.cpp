@@ -30,8 +30,8 @@ void Plan::add_solution(const Entry& entry, const Tiles& tiles, const AttentionP
   check_grid(entry, items);
   if (items == 0) return;
   // A kernel without tensor maps reads only the beginning of these parameters.
-  Launch& launch = launches_.emplace_back(entry, tiles.persistent ? std::min<i64>(items, units) : items,
-                                          HopperParams{params, tiles.k_box ? int((*tiles.k_box)[2]) : 0});
+  Launch& launch =
+      launches_.emplace_back(entry, tiles.persistent ? std::min<i64>(items, units) : items, HopperParams{params});
   std::get<HopperParams>(launch.params).attention.work_items = items;
   if (tiles.k_box) launch.maps.reserve(6);
   auto map = [&](TensorMap HopperParams::* member, const std::optional<Box>& box, const Tensor* tensor) {
@@ -58,7 +58,7 @@ void Plan::run(Stream stream) {
     Kernel& kernel = *launch.entry.kernel;
     if (auto* params = std::get_if<HopperParams>(&launch.params)) {
       for (const auto& [member, spec] : launch.maps) params->*member = kernel.encode(spec);
-      if (params->attention.work_items > launch.blocks || params->attention.overlaps)
+      if (params->attention.work_items > launch.blocks || params->attention.start == kBeside)
         params->attention.counter_slot = kernel.counter_slot(stream);
     }
     std::visit([&](auto& params) { kernel.launch(&params, launch.blocks, launch.entry.threads, stream); },

@@ -52,14 +52,16 @@ void plan_append(Plan& plan, const Entry& kernel, const Append& call, const Tens
 // `params` has its views and its sizes.
 void plan_combine(Plan& plan, const Entry& kernel, CombineParams params, i64 entries, i64 columns);
 
+constexpr int kGroupRows = 64;  // of one of Hopper's warpgroups
+
 // The rows of the forward tile that ends the call soonest, or 0 if that is the usual one.
-int choose_rows(const Attention& call, const Tiles& usual, int units);
+int choose_rows(const Attention& call, const Tiles& usual, const Gpu& gpu, int fewest_rows);
 // How many ways to split `keys`, so that so many tiles fill the GPU.
 int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ragged);
 // How many of the units a persistent launch is to take.
 int choose_units(const Attention& call, const Tiles& solution, i64 items, int units);
-// Whether the tiles draw all of the bandwidth as they are, so that splitting them would only add a merge.
-bool is_memory_bound_unsplit(const Attention& call, const Tiles& solution, const Gpu& gpu);
+// How many of its stages a launch is to leave empty.
+int choose_idle_stages(const Attention& call, const Tiles& solution, i64 items, const Gpu& gpu);
 
 // Of contiguous partial results, (split, entry, token, head, column), with `rows` to a split.
 inline View partial_view(void* data, i64 rows, i64 tokens, i64 heads, i64 columns) {
@@ -71,6 +73,8 @@ void fill_shared(const Attention& call);
 Cache cache_of(const Tensor& cache, const Tensor& entries, const Tensor& block_table, const Tensor& leftpad);
 // How many heads to deal together. `sharing` of them read the same `head_bytes`, over and over.
 int heads_per_sweep(const Attention& call, const Gpu& gpu, i64 head_bytes, i64 sharing, bool evens_out = false);
+// Sweeps of about so many `items`, and a last one of up to the `widest` heads. Each of the `heads` has so many `tiles`.
+Sweeps narrowed(const Attention& call, const Gpu& gpu, i64 heads, i64 tiles, i64 sharing, i64 widest, i64 items);
 
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 

@@ -1,5 +1,6 @@
 // What the forward and backward passes share.
 #include <cmath>
+#include <numeric>
 
 #include "binding/plan/planners.h"
 
@@ -50,6 +51,17 @@ int heads_per_sweep(const Attention& call, const Gpu& gpu, i64 head_bytes, i64 s
   const i64 fitting = std::bit_floor<std::uint64_t>(std::max<i64>(gpu.l2_bytes / std::max<i64>(head_bytes, 1), 1));
   const i64 heads = std::max((evens_out ? fitting : 1) * sharing, call.params.batch_first ? call.q.sizes[0] : 1);
   return std::min<i64>(ceil_div(heads, gpu.xcds) * gpu.xcds, 1 << 30);
+}
+
+// Only the last sweep decides how evenly the blocks end. In a wide one, the short tiles all come together, and wait for
+// memory that the long ones left idle.
+Sweeps narrowed(const Attention& call, const Gpu& gpu, i64 heads, i64 tiles, i64 sharing, i64 widest, i64 items) {
+  const i64 step = std::lcm(sharing, gpu.xcds),
+            narrow = std::max<i64>(items / std::max<i64>(tiles, 1) / step, 1) * step;
+  const bool would_part_bias = call.params.batch_first && call.q.sizes[0] * tiles > gpu.units;
+  if (call.cu_seqlens_q || call.cu_seqlens_k || would_part_bias || narrow >= widest || heads <= widest)
+    return {int(widest)};
+  return {int(narrow), saturate(ceil_div(heads - widest, narrow) * narrow)};
 }
 
 }  // namespace flash_ck::binding

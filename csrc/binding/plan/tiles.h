@@ -36,7 +36,7 @@ struct Listing {
 
 struct Tiles {
   int queries, keys, packed_heads;
-  int head_dim, dq_columns;
+  int head_dim, dq_columns, stages;
   int resident_blocks;  // about how many a compute unit runs at once
   bool few_queries;     // whether it is made for decoding, and so is bound by memory
   bool persistent;      // whether its blocks stay for more work
@@ -65,6 +65,12 @@ constexpr int kShortKeys = 128;  // the most that any tiling for short sequences
 inline i64 key_class(i64 keys) { return std::bit_ceil(std::uint64_t(keys)); }
 // The tiles for short sequences fit their keys closely.
 inline i64 fine_key_class(i64 keys) { return keys <= kShortKeys ? (keys + 15) / 16 * 16 : key_class(keys); }
+// A window's width, as far as it is closed on both sides and narrow enough to choose any tiles; or 0.
+inline int window_class(const AttentionParams& params) {
+  const i64 width = i64{params.window_left} + params.window_right;
+  if (params.window_left < 0 || params.window_right < 0 || width > 2048) return 0;
+  return key_class(std::max<i64>(width, 128));
+}
 inline i64 query_class(i64 queries) { return queries <= 16 ? queries : key_class(queries); }
 
 }  // namespace flash_ck::binding

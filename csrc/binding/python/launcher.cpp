@@ -69,7 +69,8 @@ class Launcher::Call : public Supplier {
     fill_features(record, params_, [&](py::handle object) { return launcher_.read(object); });
     record.add_features(signature);
     signature.add(layouts_, short(call.q.size(-1)), short(call.v.size(-1)), call.q.size(-2) / call.k.size(-2),
-                  call.block_table ? call.k.size(-3) : 0, params_.window_right >= 0, call.is_batch_invariant());
+                  call.block_table ? call.k.size(-3) : 0, params_.window_right >= 0, window_class(params_),
+                  call.is_batch_invariant());
     // Only fp32 pays for a look at torch's setting.
     if (call.q.itemsize == 4) signature.add(tf32_ = launcher_.catalogue_.attr("allows_tf32")().cast<bool>());
     for (const char* variable : {"FLASH_CK_PIPELINE", "FLASH_CK_TUNING_FILE"}) {
@@ -135,6 +136,7 @@ class Launcher::Call : public Supplier {
       py::dict fields = layouts_.fields();
       fields["seqlen_q"] = seqlen_q;
       fields["seqlen_k"] = seqlen_k;
+      fields["_window"] = window_class(params_);
       fields["_most_rows"] = queries.most_rows;
       fields["op"] = op == Op::kForward ? "fwd" : op == Op::kSplitForward ? "splitkv" : op == Op::kJvp ? "jvp" : "bwd";
       fields["tf32"] = tf32_;

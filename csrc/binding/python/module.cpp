@@ -67,11 +67,12 @@ void bind_arithmetic(py::module_& module) {
            "reads_head"_a = false);
   using MaybeBox = std::optional<Box>;
   py::class_<Tiles>(module, "Tiles")
-      .def(py::init<int, int, int, int, int, int, bool, bool, bool, bool, bool, int, std::optional<Listing>, MaybeBox,
-                    MaybeBox, MaybeBox, MaybeBox, MaybeBox>(),
-           "queries"_a, "keys"_a, "packed_heads"_a, "head_dim"_a, "dq_columns"_a, "resident_blocks"_a, "few_queries"_a,
-           "persistent"_a, "folds_statistics"_a, "deterministic"_a, "whole"_a, "bias_block"_a, "listing"_a,
-           "q"_a = py::none(), "k"_a = py::none(), "v"_a = py::none(), "out"_a = py::none(), "dout"_a = py::none())
+      .def(py::init<int, int, int, int, int, int, int, bool, bool, bool, bool, bool, int, std::optional<Listing>,
+                    MaybeBox, MaybeBox, MaybeBox, MaybeBox, MaybeBox>(),
+           "queries"_a, "keys"_a, "packed_heads"_a, "head_dim"_a, "dq_columns"_a, "stages"_a, "resident_blocks"_a,
+           "few_queries"_a, "persistent"_a, "folds_statistics"_a, "deterministic"_a, "whole"_a, "bias_block"_a,
+           "listing"_a, "q"_a = py::none(), "k"_a = py::none(), "v"_a = py::none(), "out"_a = py::none(),
+           "dout"_a = py::none())
       .def("query_tiles", &Tiles::query_tiles)
       .def("key_tiles", &Tiles::key_tiles)
       .def("backward_workspaces", &Tiles::backward_workspaces);

@@ -2,7 +2,9 @@
 #pragma once
 
 #define UNROLL _Pragma("unroll")
-#define NO_UNROLL _Pragma("unroll 1")
+#define PRAGMA(words) _Pragma(#words)
+#define UNROLL_BY(count) PRAGMA(unroll count)
+#define NO_UNROLL UNROLL_BY(1)
 
 #if defined(__HIP__)
 
@@ -17,6 +19,7 @@ template <class T, int kSize>
 using Vector = T __attribute__((ext_vector_type(kSize)));
 
 DEVICE void pdl_wait() {}
+DEVICE void pdl_trigger() {}
 
 #define FLASH_CK_KERNEL(name, Kernel)                                                                \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(Kernel::kThreads, Kernel::kThreads), \
@@ -53,6 +56,8 @@ DEVICE void pdl_trigger() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+template <class Kernel>
+constexpr bool kTriggersLate = requires { Kernel::kTriggersLate; };
 
 // Shared memory past 48 KiB must be asked for at launch, so the host reads its size from the binary.
 #define FLASH_CK_KERNEL(name, Kernel)                                                                  \
@@ -63,7 +68,7 @@ DEVICE void pdl_trigger() {
       Kernel::kThreads, Kernel::kOccupancy) void name(const __grid_constant__ Kernel::Params params) { \
     extern __shared__ __align__(1024) char shared[];                                                   \
     if (!flash_ck::overlaps_last_launch(params)) pdl_wait();                                           \
-    pdl_trigger();                                                                                     \
+    if (!kTriggersLate<Kernel>) pdl_trigger();                                                         \
     Kernel::run(params, *reinterpret_cast<Kernel::Shared*>(shared));                                   \
     if (flash_ck::overlaps_last_launch(params) && blockIdx.x == gridDim.x - 1) pdl_wait();             \
   }

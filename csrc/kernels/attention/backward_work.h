@@ -105,7 +105,7 @@ struct BackwardWork {
 
   static DEVICE BackwardWork find(const AttentionParams& params, u32 index) {
     const Item item = find_item<Config::kXcds>(params.keys, params.batch, params.kv_heads * params.splits,
-                                               params.heads_per_sweep, Config::kKeys, index, params.batch_first);
+                                               sweeps_of(params), Config::kKeys, index, params.batch_first);
     BackwardWork work = of(params, item.sequence, item.head);
     const SequenceLists lists(params, params.keys, item.sequence, work.steps.heads.begin, Config::kKeys);
     // In a deterministic pass, a tile must not start before those that it waits for.

@@ -18,6 +18,7 @@ struct ForwardWork {
   int head, kv_head;
   int split, splits;
   int first_query;
+  int gap;           // the queries that a folded tile leaves out between its halves
   int first_output;  // the token of `out` that query 0 goes to
   Walk<Config::kListed> walk;
   If<Config::kListed, Range> live_by_step;
@@ -29,9 +30,14 @@ struct ForwardWork {
   DEVICE bool is_whole(const AttentionParams& params) const {
     return kMayBeWhole && splits == 1 && params.whole.out.data;
   }
+  // What the queries of this row's half of the tile count from.
+  DEVICE int first_query_for(u32 row) const {
+    return Config::kMayFold && row >= Config::kQueries / 2 ? first_query + gap : first_query;
+  }
   DEVICE Range queries_of_rows(u32 first, u32 count) const {
-    return {first_query + int(first / Config::kPackedHeads),
-            first_query + int((first + count - 1) / Config::kPackedHeads) + 1};
+    const u32 last = first + count - 1;
+    return {first_query_for(first) + int(first / Config::kPackedHeads),
+            first_query_for(last) + int(last / Config::kPackedHeads) + 1};
   }
 
   // The steps that are of any use to these queries.
@@ -62,7 +68,7 @@ struct ForwardWork {
     // A launch for a batch's short sequences has one tile for each, and so need not search.
     const bool one_tile = params.max_queries <= kTileQueries;
     Item item = one_tile ? Item{int(index / heads) - 1, int(index % heads), 0, 1}
-                         : find_item<Config::kXcds>(params.queries, params.batch, heads, params.heads_per_sweep,
+                         : find_item<Config::kXcds>(params.queries, params.batch, heads, sweeps_of(params),
                                                     kTileQueries, index, params.batch_first);
     const bool queues = !Config::kPersistent || params.work_items > block_count();
     if (Config::kFewQueries && !alike && queues && (one_tile || !params.queries.offsets) && params.keys.used)
@@ -77,10 +83,13 @@ struct ForwardWork {
     const SequenceLists lists(params, params.queries, item.sequence, head_group, kTileQueries);
     int tile = item.tiles - 1 - item.tile;  // last first: under a causal mask it is the longest
     if constexpr (Config::kListed) tile = lists.tile_of(item, tile);
-    work.first_query = serves(params, work.sequence) ? tile * kTileQueries : -1;
+    // Under a causal mask, one round of tiles lasts as long as the last. Folded, each has an early half and a late one.
+    const bool folds = Config::kMayFold && !queues && params.window_left < 0 && params.window_right >= 0;
+    if (folds) work.gap = (item.tiles - 1 - tile) * kTileQueries;
+    work.first_query = serves(params, work.sequence) ? tile * (folds ? kTileQueries / 2 : kTileQueries) : -1;
     work.first_output = one_tile && Config::kSplit && !work.is_whole(params) ? (item.sequence + 1) * params.max_queries
                                                                              : work.sequence.queries.first;
-    Range keys = work.band.keys_of({work.first_query, work.first_query + kTileQueries});
+    Range keys = work.band.keys_of({work.first_query, work.first_query + work.gap + kTileQueries});
     if constexpr (Config::kIndexed) {
       work.chosen = {work.sequence.queries.template token<const int>(params.indices, 0, work.first_query), params.topk,
                      keys};

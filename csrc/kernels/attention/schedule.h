@@ -33,11 +33,11 @@ struct Item {
 // Items go through the heads in sweeps, few enough for their keys and values to stay in the L2; a sweep deals one tile
 // of each of its heads, then the next. Blocks go round-robin to the XCDs, and each XCD gets neighbouring heads.
 template <int kXcds>
-DEVICE Item deal(u32 item, u32 heads, u32 tiles, u32 heads_per_sweep) {
+DEVICE Item deal(u32 item, u32 heads, u32 tiles, Sweeps sweeps) {
   // A short sequence, or a small call, would spend long on the divisions.
   if (kXcds == 1 && tiles == 1) return {0, int(item), 0, 1};
-  const u32 first_head = heads <= heads_per_sweep ? 0 : item / tiles / heads_per_sweep * heads_per_sweep;
-  const u32 width = min(heads_per_sweep, heads - first_head), rest = item - first_head * tiles;
+  const u32 most = sweeps.heads, first_head = heads <= most ? 0 : min<u32>(item / tiles / most * most, sweeps.last);
+  const u32 width = min(first_head == sweeps.last ? heads : most, heads - first_head), rest = item - first_head * tiles;
   u32 head = rest % width;
   if (kXcds > 1 && width % kXcds == 0) head = head % kXcds * (width / kXcds) + head / kXcds;
   return {0, int(first_head + head), int(rest / width), int(tiles)};
@@ -45,10 +45,10 @@ DEVICE Item deal(u32 item, u32 heads, u32 tiles, u32 heads_per_sweep) {
 
 // All lanes of a wave call this together. `batch_first` puts one head's batch entries side by side.
 template <int kXcds>
-DEVICE Item find_item(const Sequences& side, int batch, int heads, int heads_per_sweep, int tile_tokens, u32 item,
+DEVICE Item find_item(const Sequences& side, int batch, int heads, Sweeps sweeps, int tile_tokens, u32 item,
                       bool batch_first = false) {
   if (!side.offsets) {
-    const Item dealt = deal<kXcds>(item, batch * heads, dense_slots(side.tokens, tile_tokens), heads_per_sweep);
+    const Item dealt = deal<kXcds>(item, batch * heads, dense_slots(side.tokens, tile_tokens), sweeps);
     if (batch == 1) return dealt;
     const u32 minor = batch_first ? batch : heads, high = dealt.head / minor, low = dealt.head % minor;
     return {int(batch_first ? low : high), int(batch_first ? high : low), dealt.tile, dealt.tiles};
@@ -56,14 +56,14 @@ DEVICE Item find_item(const Sequences& side, int batch, int heads, int heads_per
   const int slot = item / heads, sequence = sequence_of_slot(side, batch, slot, tile_tokens);
   const Range slots{first_slot(side, batch, sequence, tile_tokens), first_slot(side, batch, sequence + 1, tile_tokens)};
   if (!slots.contains(slot)) return {sequence, 0, 0, 0};  // the offsets are out of order
-  const Item dealt = deal<kXcds>(item - slots.begin * heads, heads, slots.size(), heads_per_sweep);
+  const Item dealt = deal<kXcds>(item - slots.begin * heads, heads, slots.size(), sweeps);
   return {sequence, dealt.head, dealt.tile, dealt.tiles};
 }
 
 // The item that follows the last one of this sequence and head, or of any that is dealt in the same sweep.
 DEVICE u32 end_of_sweep(const Sequences& side, int batch, const Progress& order, int sequence, u32 head) {
-  auto heads_through = [&](u32 last, u32 heads) {
-    return min(last - last % order.heads_per_sweep + order.heads_per_sweep, heads);
+  auto heads_through = [&](u32 own, u32 heads) {
+    return own >= order.sweeps.last ? heads : min(own - own % order.sweeps.heads + order.sweeps.heads, heads);
   };
   if (!side.offsets)
     return heads_through(sequence * order.heads + head, batch * order.heads) *
@@ -124,6 +124,8 @@ DEVICE Range part_of(Range whole, u32 part, u32 parts) {
   const int begin = whole.begin + part * size + min(part, larger);
   return {begin, int(begin + size + (part < larger))};
 }
+
+DEVICE Sweeps sweeps_of(const AttentionParams& params) { return {params.heads_per_sweep, params.last_sweep}; }
 
 // Sequences of other lengths are another launch's.
 DEVICE bool serves(const AttentionParams& params, const Sequence& sequence) {

@@ -22,8 +22,8 @@ struct QueryTileKernel {
 
   static DEVICE Tile find(const Params& params, int index) {
     // A token's heads are neighbours in memory, so all go together unless the main kernel is to keep pace.
-    const int sweep = params.prepared.heads_per_sweep ? params.prepared.heads_per_sweep : params.heads;
-    const Item item = find_item<1>(params.queries, params.batch, params.heads, sweep, Config::kQueries, index);
+    const Sweeps sweeps = params.prepared.workers ? params.prepared.sweeps : Sweeps{params.heads};
+    const Item item = find_item<1>(params.queries, params.batch, params.heads, sweeps, Config::kQueries, index);
     return {find_span(params.queries, params.batch, item.sequence), item.sequence, item.head,
             item.tiles ? item.tile * Config::kQueries : -1,
             first_slot(params.queries, params.batch, item.sequence, Config::kQueries) + item.tile};
@@ -44,6 +44,7 @@ struct BackwardPrepare : QueryTileKernel<Config> {
     }
     if (const int further = block_index() - params.work_items; params.dk_sum.data && further >= 0)
       return clear_sums(params, u64(further) * Base::kThreads + thread_index());
+    if (params.prepared.workers && block_index() >= params.prepared.first_item && !is_sparse(params.lists)) return;
     const auto tile = Base::find(params, block_index());
     if (!tile.exists()) return;
     const Workspace<Config> workspace(params, tile.slot, tile.head);
@@ -78,7 +79,7 @@ struct BackwardFinish : QueryTileKernel<Config> {
 
   static DEVICE void run(const AttentionParams& params, None&) {
     auto follow = [&](auto end) {
-      if (!params.overlaps) return;
+      if (params.start != kBeside) return;
       wait_for(params.summed, end(), wave_index(), kWaves);
       wait_for(params.prepared, block_index() + 1, kWaves - 1 - wave_index(), kWaves);  // there may be no keys
       block_sync();
@@ -88,7 +89,8 @@ struct BackwardFinish : QueryTileKernel<Config> {
       return sum_splits(params, u64(further) * Base::kThreads + thread_index());
     }
     // After the main kernel, the last tile goes first: what was summed last may still be in the L2.
-    const auto tile = Base::find(params, params.overlaps ? block_index() : params.work_items - 1 - block_index());
+    const auto tile =
+        Base::find(params, params.start == kBeside ? block_index() : params.work_items - 1 - block_index());
     if (!tile.exists()) return;
     follow([&] {
       const u32 kv_head = u32(tile.head) / (u32(params.heads) / params.kv_heads);

@@ -196,7 +196,8 @@ class BackwardRows {
 
   DEVICE void add_to_other_gradients(const Scores& ds) const {
     if constexpr (Config::kSumsBiasGradient && Config::kBlockedBias) {
-      float* const corner = first_block<float>(params_.dbias, work_.sequence, place_);
+      const u32 copy = work_.sequence.batch & params_.dbias_copy_mask;
+      float* const corner = first_block<float>(params_.dbias, work_.sequence, place_) + copy * params_.dbias.split;
       const BlockedSums<Scores::Lanes::kSize, Scores::kColumns> sums{corner, int(params_.dbias.token)};
       sums.template add</*kSkipsZeros=*/kShort>(ds, 0, 0);
     } else if constexpr (kPresent<BiasGradient>) {

@@ -23,12 +23,14 @@ struct BlockScores {
     const int batch = plane / params.heads, head = plane % params.heads;
     const int top = strip % params.row_blocks * kSize, left = wave % params.column_blocks * kSize;
     if (batch >= params.batch) return;
+    // The nearest element stands in for the padding, so that no load is under a branch and waits for the one before.
     auto for_each_element = [&](auto visit) {
       Block::for_each([&](int r, int c) {
         const int row = top + Block::lane_row() + Block::row_offset(r),
                   column = left + Block::lane_column() + Block::column_offset(c);
-        if (row < params.rows && column < params.columns)
-          visit(r, c, locate<T>(params.matrix, batch, head, row)[column * params.matrix.column]);
+        T* const first = locate<T>(params.matrix, batch, head, min(row, params.rows - 1));
+        visit(r, c, first[min(column, params.columns - 1) * params.matrix.column],
+              (row < params.rows) & (column < params.columns));
       });
     };
     float* const sums = locate<float>(params.sums, batch, head, top) + left * kSize;
@@ -36,11 +38,18 @@ struct BlockScores {
     Block block;
     block.clear();
     if (!params.blocks.data) {
-      BlockedSums<kSize, kSize>{sums}.load(block, 0, 0);
-      return for_each_element([&](int r, int c, T& element) { element = from_float<T>(block(r, c)); });
+      for (int copy = 0; copy < params.copies; ++copy) {
+        Block part;
+        BlockedSums<kSize, kSize>{sums + copy * params.sums.split}.load(part, 0, 0);
+        block.update([&](float x, int r, int c) { return x + part(r, c); });
+      }
+      return for_each_element([&](int r, int c, T& element, bool exists) {
+        if (exists) element = from_float<T>(block(r, c));
+      });
     }
-    if (params.sums.data) BlockedFragment<float, Block>::store(block, sums, kSize);
-    for_each_element([&](int r, int c, T element) { block.set(r, c, to_float(element)); });
+    for (int copy = 0; copy < params.copies; ++copy)
+      BlockedFragment<float, Block>::store(block, sums + copy * params.sums.split, kSize);
+    for_each_element([&](int r, int c, T element, bool exists) { block.set(r, c, exists ? to_float(element) : 0); });
     BlockedFragment<T, Block>::store(block, locate<T>(params.blocks, batch, head, top) + left * kSize, kSize);
   }
 };

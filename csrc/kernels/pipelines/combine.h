@@ -15,6 +15,8 @@ struct Combine {
   using Output = typename Config::Output;
   using Cell = Vector<float, 4>;
   static constexpr int kThreads = kHelperThreads, kOccupancy = 1;
+  // Or the next decode's blocks would take the units as they come free, and lie so unevenly as to run 6% slower.
+  static constexpr bool kTriggersLate = true;
   static constexpr int kMostLanes = kMaxSplits / kCombineSplits;
   static constexpr int kCells = ceil_div(Config::kValueDim, kCombineColumns);
   static_assert(sizeof(Cell) == kCombineColumns * sizeof(float));
@@ -31,18 +33,16 @@ struct Combine {
 
   // Two splits are the commonest, and have the most rows.
   static DEVICE void run(const Params& params, Shared&) {
-    if (params.overlaps) {
-      if (lengths_are_alike(params.keys, params.key_batch)) return;
-      pdl_wait();
-    }
-    if (params.splits <= 2 && params.log2_split_lanes == 0)
-      merge<2>(params, 0);
-    else
-      merge<kCombineSplits>(params, params.log2_split_lanes);
+    const bool alike = params.keys.used && lengths_are_alike(params.keys, params.key_batch);
+    const int splits = alike ? params.splits_if_alike : params.splits;
+    if (splits > 2)
+      merge<kCombineSplits>(params, splits, log2_combine_lanes(splits));
+    else if (splits > 0)
+      merge<2>(params, splits, 0);
   }
 
   template <int kLaneSplits>
-  static DEVICE void merge(const Params& params, int log2_lanes) {
+  static DEVICE void merge(const Params& params, int splits, int log2_lanes) {
     const int lanes = 1 << log2_lanes, first_split = thread_index() & (lanes - 1);
     const u64 index = (u64(block_index()) * kThreads + thread_index()) >> log2_lanes;
     const u32 row = index / kCells, token = row / params.heads;
@@ -57,17 +57,20 @@ struct Combine {
     const float* lse_partial = locate<const float>(params.lse_partial, entry, head, query);
     const float* remainders =
         params.remainder_partial ? beside(lse_partial, params.lse_partial, params.remainder_partial) : lse_partial;
+    const Span span = find_span(params.queries, params.batch, packed ? entry - 1 : entry);
+    const bool exists =
+        token / params.max_queries < entries && query < span.capacity && span.capacity <= params.max_queries;
+    if (!wave_any(exists)) return;
+    pdl_wait();
+    pdl_trigger();
     Lse lses[kLaneSplits];
     Cell cells[kLaneSplits];
     UNROLL
     for (int i = 0; i < kLaneSplits; ++i) {
-      const u32 split = min(i * lanes + first_split, params.splits - 1);
+      const u32 split = min(i * lanes + first_split, splits - 1);
       lses[i] = {lse_partial[split * params.lse_partial.split], remainders[split * params.lse_partial.split]};
       cells[i] = *reinterpret_cast<const Cell*>(out_partial + split * params.out_partial.split);
     }
-    const Span span = find_span(params.queries, params.batch, packed ? entry - 1 : entry);
-    const bool exists =
-        token / params.max_queries < entries && query < span.capacity && span.capacity <= params.max_queries;
 
     float top = -kInfinity;
     UNROLL
@@ -80,7 +83,7 @@ struct Combine {
     UNROLL
     for (int i = 0; i < kLaneSplits; ++i) {
       // A split that saw no key may hold anything.
-      const bool counts = (i * lanes + first_split < params.splits) & (lses[i].value != -kInfinity);
+      const bool counts = (i * lanes + first_split < splits) & (lses[i].value != -kInfinity);
       const float weight = Lse{lses[i].value, params.remainder_partial ? lses[i].remainder : 0}.over(top);
       total += counts ? weight : 0;
       UNROLL
@@ -94,7 +97,7 @@ struct Combine {
     float max_logit = -kInfinity;
     if (rarely(params.max_partial != nullptr)) {
       const float* maxima = beside(lse_partial, params.lse_partial, params.max_partial);
-      for (int split = first_split; split < params.splits; split += lanes) {
+      for (int split = first_split; split < splits; split += lanes) {
         const i64 at = split * params.lse_partial.split;
         if (lse_partial[at] != -kInfinity) max_logit = max_number(max_logit, maxima[at]);
       }

@@ -27,7 +27,7 @@ class ForwardRows {
   DEVICE ForwardRows(const AttentionParams& params, const Work& work, int first_row)
       : params_(params),
         work_(work),
-        place_{work.first_query, work.head, first_row, 0, work.chosen},
+        place_{work.first_query_for(first_row), work.head, first_row, 0, work.chosen},
         score_(params, work.sequence, work.band.diagonal,
                params.scale * descale(params.q_descale) * descale(params.k_descale)),
         softmax_(score_.unit()),
@@ -51,6 +51,11 @@ class ForwardRows {
     const int query = min<int>(work.first_query + row / Config::kPackedHeads, work.band.queries - 1);
     return work.sequence.queries.template token<const typename Config::Element>(
         q, work.head + row % Config::kPackedHeads, query);
+  }
+
+  // Comes before a wave's first step: the launch that copies a bias into blocks may still be running.
+  static DEVICE void wait_for_bias() {
+    if constexpr (Config::kBlockedBias) pdl_wait();
   }
 
   // Starts on the walk's next step, with the loads of its bias and mask. It may follow the last tile's `weigh` at once,
@@ -155,29 +160,32 @@ class ForwardRows {
   };
   DEVICE Normalisers finish() const {
     const float gain = (Config::kDropout ? params_.keep_scale : 1) * descale(params_.v_descale);
-    const bool whole = work_.is_whole(params_);
-    const Results results =
-        whole ? params_.whole : Results{params_.out, params_.lse, params_.lse_remainder, params_.max_logits};
+    const Results results = work_.is_whole(params_)
+                                ? params_.whole
+                                : Results{params_.out, params_.lse, params_.lse_remainder, params_.max_logits};
     float* const first_lse = origin<float>(results.lse);
+    // All of a row's lanes have its totals, so each writes those of another row.
+    constexpr int kAtOnce = min(Scores::kLaneRows, Scores::Lanes::kRowLanes);
+    const u32 own = u32(Scores::lane_column()) / Scores::kRun;
     Normalisers normalisers;
     UNROLL
-    for (int r = 0; r < Scores::kLaneRows; ++r) {
-      const auto totals = softmax_.template finish<kPresent<Sink>>(r, sink(r));
-      normalisers.of[r] = totals.normaliser * gain;
-      const float max_logit = Config::kMaxLogits ? softmax_.max_logit(r) : 0;
-      if (!(bool(results.lse.data) & has_token(r) & (Scores::lane_column() == 0))) continue;
-      float* const lse = first_lse + offset(results.lse, r);
-      const Lse total = is_live(r) ? totals.lse : Lse{};
-      *lse = total.value;
-      if (results.lse_remainder) *beside(lse, results.lse, results.lse_remainder) = total.remainder;
-      if (Config::kMaxLogits && results.max_logits)
-        *beside(lse, results.lse, results.max_logits) = is_live(r) ? max_logit : -kInfinity;
-      if (Config::kSplit && !whole) {
-        // The splits that no block takes are marked as having seen no key.
-        NO_UNROLL
-        for (int ahead = work_.splits; work_.split + ahead < params_.splits; ahead += work_.splits)
-          lse[ahead * params_.lse.split] = -kInfinity;
+    for (int first = 0; first < Scores::kLaneRows; first += kAtOnce) {
+      Lse lse;
+      float max_logit = 0;
+      UNROLL
+      for (int r = first; r < first + kAtOnce; ++r) {
+        const auto totals = softmax_.template finish<kPresent<Sink>>(r, sink(r));
+        const float largest = Config::kMaxLogits ? softmax_.max_logit(r) : 0;
+        normalisers.of[r] = totals.normaliser * gain;
+        if (r == first || r == first + own) lse = totals.lse, max_logit = largest;
       }
+      const int r = first + own % kAtOnce;
+      if (!(bool(results.lse.data) & has_token(r) & (own < kAtOnce))) continue;
+      if (!is_live(r)) lse = {}, max_logit = -kInfinity;
+      float* const stored = first_lse + offset(results.lse, r);
+      *stored = lse.value;
+      if (results.lse_remainder) *beside(stored, results.lse, results.lse_remainder) = lse.remainder;
+      if (Config::kMaxLogits && results.max_logits) *beside(stored, results.lse, results.max_logits) = max_logit;
     }
     return normalisers;
   }
@@ -269,7 +277,8 @@ class ForwardRows {
   // Where the tile's first row goes, and how far from it the lane's r-th does.
   template <class T>
   DEVICE T* origin(const View& view) const {
-    return locate<T>(view, work_.sequence.queries.entry, work_.head, work_.first_output + work_.first_query) +
+    return locate<T>(view, work_.sequence.queries.entry, work_.head,
+                     work_.first_output + work_.first_query_for(place_.first_row)) +
            (Config::kSplit ? work_.split * view.split : 0);
   }
   DEVICE i64 offset(const View& view, int r) const {
@@ -279,8 +288,10 @@ class ForwardRows {
   // Masks one side of the band.
   template <class Outside>
   DEVICE void hide(Scores& scores, Outside outside) const {
+    Place place = place_;
+    place.first_query = opaque(place.first_query);  // or each row's range is kept in registers for these few tiles
     scores.update([&](float score, int r, int c) {
-      return outside(place_.in(work_.band, r), Scores::column_offset(c)) ? -kInfinity : score;
+      return outside(place.in(work_.band, r), Scores::column_offset(c)) ? -kInfinity : score;
     });
   }
 

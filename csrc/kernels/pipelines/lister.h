@@ -23,8 +23,10 @@ class Lister {
   static DEVICE void run(const Params& params, Shared& shared) {
     const TileLists& lists = params.lists;
     const int wave = block_index() * kWaves + wave_index();
-    if (lists.stage == kClassify) {
-      classify(params, Row::find(params, block_index() / lists.parts), block_index() % lists.parts, shared);
+    if (lists.stage == kClassify || lists.stage == kClassifyAndCompact) {
+      const Row row = Row::find(params, block_index() / lists.parts);
+      classify(params, row, block_index() % lists.parts, shared);
+      if (lists.stage == kClassifyAndCompact && wave_index() == 0) compact(lists, row);
     } else if (lists.stage == kCountTurns) {
       if (Config::kBackward && wave < lists.columns) count_turns(params, Column::find(params, wave));
     } else if (wave < lists.rows) {

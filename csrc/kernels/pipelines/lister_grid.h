@@ -22,7 +22,7 @@ struct ListerLine {
   // All lanes of a wave call this together.
   static DEVICE ListerLine find(const AttentionParams& params, u32 number) {
     const TileLists& lists = params.lists;
-    const Item item = find_item<1>(side(params), lists.batch, 1, 1, kTokens, number / lists.planes);
+    const Item item = find_item<1>(side(params), lists.batch, 1, {1}, kTokens, number / lists.planes);
     const Sequence sequence = find_sequence<Config::kPaged>(params, item.sequence);
     const int columns = Config::kBackward ? ceil_div(sequence.queries.length, Config::kQueries)
                                           : ceil_div(sequence.keys.length, Config::kKeys);

@@ -12,6 +12,14 @@ constexpr int kNoItemLeft = kUnlimited;
 // One thread calls this, once it has met those that did the worker's items before this one.
 DEVICE void report(const Progress& progress, int worker, int item) { store_release(progress.words + worker, item); }
 
+// Whether a mask leaves the backward pass's main kernel so little to do that it would wait for tiles prepared beside
+// it. Each lane looks at one list. The golden ratio spreads them so that they fall in with no period of the mask.
+DEVICE bool is_sparse(const TileLists& lists) {
+  if (lists.dense_count == 0) return false;
+  const int row = u64(lane_index() * 0x9e3779b9u) * lists.rows >> 32;
+  return sum_lanes<kWaveSize>(ListRow::at(lists, row)->count) < float(kWaveSize) * lists.dense_count;
+}
+
 // By a launch before the leader's.
 DEVICE void reset(const Progress& progress, int thread, int threads) {
   for (int i = thread; i < progress.workers; i += threads) progress.words[i] = 0;

@@ -13,7 +13,7 @@ struct RandomBytes {
   static constexpr int kThreads = 64, kOccupancy = 1;
 
   static DEVICE void run(const Params& params, Shared&) {
-    const Item item = find_item<1>(params.queries, params.batch, params.heads, params.heads, 1, block_index());
+    const Item item = find_item<1>(params.queries, params.batch, params.heads, {params.heads}, 1, block_index());
     const Sequence sequence = find_sequence<false>(params, item.sequence);
     const int query = item.tile;
     if (item.tiles == 0 || query >= sequence.queries.capacity) return;

@@ -27,11 +27,12 @@ struct alignas(1024) SwizzledTile {
   DEVICE void write_cell(u32 row, u32 column, const Words<4>& cell) { store_shared(at(row, column), cell); }
 
   // One thread calls these. The map's axes are (column, head, token, entry), and its box is one panel wide.
-  template <int kFirstPanel = 0, int kEndPanel = kPanels>
+  template <int kFirstPanel = 0, int kEndPanel = kPanels, bool kOnce = false>
   DEVICE void load(const TensorMap& map, Barrier& barrier, int head, int token, int entry, int first_row = 0) {
     UNROLL
     for (int p = kFirstPanel; p < kEndPanel; ++p)
-      tensor_load(panels[p][first_row], map, barrier, (p - kFirstPanel) * kPanelColumns, head, token, entry);
+      (kOnce ? tensor_stream : tensor_load)(panels[p][first_row], map, barrier, (p - kFirstPanel) * kPanelColumns, head,
+                                            token, entry);
   }
   DEVICE void store(const TensorMap& map, int head, int token, int entry, int first_row) const {
     UNROLL

@@ -95,6 +95,7 @@ class Features:
     _most_rows: int = field(default=0, repr=False)  # of a tile, where taller ones would leave much of the GPU idle
     _blocked_bias: bool = field(default=False, repr=False)  # it has been copied into the order of the registers
     _band_heads: int = field(default=1, repr=False)  # that may share a tile, to make it narrower across a band
+    _window: int = field(default=0, repr=False)  # a bound on the width of a narrow one
     _listed: bool = field(default=False, repr=False)
     _mask_function: MaskFunction | None = field(default=None, repr=False)
 

@@ -30,6 +30,10 @@ class Hopper(Pipeline):
     def resident_blocks(self, tiling: Tiling) -> int:
         return 1
 
+    def may_fold(self, problem: Features, tiling: Tiling) -> bool:
+        small_call = problem.op == "fwd" and problem._most_rows == tiling.queries == 2 * _GROUP_ROWS
+        return small_call and _GROUP_ROWS % tiling.packed_heads(problem) == 0
+
     def folds_statistics(self, problem: Features) -> bool:
         # That takes eight registers, which beside a bias or mask wide heads do not have: spills cost them a fifth.
         return not ((problem.bias_dtype or problem.loads_mask) and max(problem.head_dim, problem.value_dim) > 128)
@@ -40,8 +44,8 @@ class Hopper(Pipeline):
 
     def tensor_boxes(self, problem: Features, tiling: Tiling) -> dict[str, Box]:
         columns, heads = _SWIZZLE_BYTES // (1 if problem.dtype in FP8 else 2), tiling.packed_heads(problem)
-        keys = (columns, 1, math.gcd(tiling.keys, problem.page_size), 1)
-        boxes = {"q": (columns, heads, tiling.tile_queries(problem), 1)}
+        keys = (columns, 1, _piece_keys(problem, tiling), 1)
+        boxes = {"q": (columns, heads, tiling.tile_queries(problem) // (1 + self.may_fold(problem, tiling)), 1)}
         if not _needs_gathering(problem):
             boxes |= {"k": keys, "v": keys}
         if problem.op == "bwd":
@@ -73,9 +77,10 @@ class Hopper(Pipeline):
         return "wide_forward" if tiling.waves_per_query > 1 else super()._header(problem, tiling)
 
     def _own_config(self, problem: Features, tiling: Tiling) -> dict[str, int]:
+        pieces = {"kPieceKeys": _piece_keys(problem, tiling)}
         if tiling.waves_per_query > 1:
-            return {"kGathers": _needs_gathering(problem)}
-        return {
+            return pieces | {"kGathers": _needs_gathering(problem)}
+        return pieces | {
             "kStagesOutput": _stages_output(problem, tiling),
             "kPingPong": tiling.ping_pong,
             "kOptimistic": tiling.optimistic,
@@ -86,6 +91,11 @@ class Hopper(Pipeline):
 def _needs_gathering(problem: Features) -> bool:
     """Whether a warpgroup must copy the keys in place of TMA."""
     return problem.indexed or problem.cache_dtype != problem.dtype or problem.page_size % _SWIZZLE_ROWS > 0
+
+
+def _piece_keys(problem: Features, tiling: Tiling) -> int:
+    """That TMA loads at once: a tile's, or with pages, as many as never straddle one."""
+    return tiling.keys if _needs_gathering(problem) else math.gcd(tiling.keys, problem.page_size)
 
 
 def _stages_output(problem: Features, tiling: Tiling) -> bool:

@@ -10,7 +10,8 @@ _held = partial(_streamed, queries_in_registers=True)
 # A block of one wave needs no barrier between waves, and four of them keep an SM's share of the memory busy.
 _decode = partial(_held, queries=16, waves=1, stages=3, suits=DECODE)
 # Widening keeps these waves busy. Their occupancy is what the registers allow, and a multiple of an SM's four
-# schedulers: with a third wave on some of them and not on others, a round of blocks took a fifth longer.
+# schedulers: with a third wave on some of them and not on others, a round of blocks took a fifth longer. A block
+# is quickest with 4 KiB of keys to a step; the rows with more stay for those who name them.
 _decode_fp8 = partial(_decode, stages=2, widens_late=True)
 # Values that go through registers have one tile in flight, so more stages would only cost blocks.
 _decode_reworked = partial(Tiling, queries=16, waves=1, queries_in_registers=True, suits=Suits(rows=16, reworked=True))
@@ -21,7 +22,7 @@ def _short(keys: int, *, up_to: int = 0, plain: bool = False, head_dim: int = 12
     return Tiling(keys=keys, suits=Suits(keys=up_to or keys, plain=plain, head_dim=head_dim), **more)
 
 
-_short_forward = partial(_short, stages=2, asynchronous=True, queries_in_registers=True, fp8=False)
+_short_forward = partial(_short, stages=2, asynchronous=True, fp8=False)
 _wide = partial(_streamed, keys=16, waves_per_query=2, fp8=False)
 _whole = partial(_short, whole=True, asynchronous=True)
 
@@ -36,6 +37,7 @@ AMPERE = Tables(
     forward=(
         tier(
             64,
+            _decode_fp8(keys=32, occupancy=8),
             _decode_fp8(keys=64, occupancy=12),
             _decode_reworked(keys=32),
             _decode(keys=64),
@@ -45,10 +47,11 @@ AMPERE = Tables(
             _short_forward(16, queries=16, waves=1, occupancy=24),
             _short_forward(16, up_to=128, plain=True, queries=32, waves=2, stages=3, occupancy=12),
             _short_forward(32, up_to=128, head_dim=32, queries=64, occupancy=7),
-            _short_forward(32, up_to=128, queries=64, occupancy=6),
+            _short_forward(32, up_to=128, queries=64, occupancy=5),
         ),
         tier(
             128,
+            _decode_fp8(keys=16, stages=3, occupancy=8),
             _decode_fp8(keys=32, occupancy=8),
             _decode_reworked(keys=32),
             _decode(keys=32),
@@ -56,7 +59,7 @@ AMPERE = Tables(
             _streamed(queries=128, keys=32, occupancy=2, suits=PLAIN),  # 64 keys spill, and are no faster
             _held(queries=64, keys=64, occupancy=2),
             _short_forward(16, queries=16, waves=1, occupancy=12),
-            _short_forward(16, up_to=128, queries=32, waves=2, occupancy=8),
+            _short_forward(16, up_to=128, queries=32, waves=2, stages=3, occupancy=8),
         ),
         tier(
             256,
@@ -125,14 +128,16 @@ _staged = partial(_ping_pong, stages_output=True)
 # Few queries are bound by memory, which TMA reads a few percent faster than any loop of loads.
 _few = partial(_hopper, queries=64, stages=4, fp8=False, suits=SHORT)
 _two_groups = partial(_hopper, queries=64, keys=64, waves_per_query=2, fp8=False)
-_LONG = Suits(plain=True, from_queries=4096)
+_LONG = Suits(plain=True, from_queries=4096, from_keys=4096)
+_NARROW_BAND = Suits(plain=True, window_per_head=32)  # small steps waste less on its edges
 _BIASED = Suits(plain=True, blocked_bias=True)
 _BRIEF = Suits(plain=True, to_keys=512)  # a call of one round ends sooner on small steps
+_CAPTION = Suits(keys=80, from_queries=256, plain=True)  # CLIP's 77 keys, under many queries
 _LATENT_DECODE = Suits(rows=512)  # up to four tokens of 128 heads
 # It is 12% faster at head dim 64 and 4% at 128, but no faster with a bias in its own layout. Under a causal mask, the
 # warpgroups of head dim 64 have unequal work, and do better without ping-pong.
-_optimistic = partial(_staged, optimistic=True, suits=PLAIN)
-_optimistic_64 = partial(_optimistic, keys=64, stages=6, query_stages=2)
+_optimistic = partial(_staged, optimistic=True, query_stages=2, suits=PLAIN)
+_optimistic_64 = partial(_optimistic, keys=64, stages=6)
 
 # More warpgroups hide more of one another's softmax, so each forward tile is as tall as the registers allow. A bias or
 # a mask is read through the L1, which gets what shared memory leaves: the rows for those have few stages.
@@ -141,6 +146,7 @@ HOPPER = Tables(
         tier(
             64,
             _few(keys=128, stages=3),
+            _optimistic_64(queries=256, keys=32, suits=_NARROW_BAND),
             _optimistic_64(queries=256, suits=Suits(plain=True, causal=False)),
             _optimistic_64(queries=256, ping_pong=False),
             _optimistic_64(queries=192, ping_pong=False),
@@ -149,9 +155,7 @@ HOPPER = Tables(
             _staged(queries=192, keys=64, stages=4, suits=LIGHT),
             _staged(queries=128, keys=128, stages=3, suits=PLAIN),
             _staged(queries=128, keys=64, stages=4),
-            _optimistic(
-                queries=192, keys=80, stages=4, query_stages=2, suits=Suits(keys=80, from_queries=256, plain=True)
-            ),  # CLIP's 77
+            _optimistic(queries=192, keys=80, stages=4, suits=_CAPTION),
         ),
         tier(
             128,
@@ -162,7 +166,7 @@ HOPPER = Tables(
             _staged(queries=192, keys=80, stages=3, suits=_LONG),
             _staged(queries=192, keys=64, stages=4, suits=PLAIN),
             _staged(queries=192, keys=64, suits=LIGHT),
-            _staged(queries=128, keys=64, stages=4, packs_bands=False, suits=_BRIEF),
+            _staged(queries=128, keys=64, stages=4, packs_bands=False, ping_pong=False, suits=_BRIEF),
             _staged(queries=128, keys=128, suits=PLAIN),
             _staged(queries=128, keys=64),
             _hopper(queries=192, keys=96, stages=3, fp8=True),  # it spills, and stays for those who name it

@@ -77,6 +77,7 @@ class Pipeline(ABC):
             values |= {
                 "kSplit": partial,
                 "kPersistent": self.persistent,
+                "kMayFold": self.may_fold(problem, tiling),
                 "kFewQueries": tiling.few_queries,
                 "kPaged": problem.page_size > 0,
                 "kPaddedPages": problem.page_size == 1,  # any call with left padding asks for this size
@@ -108,6 +109,10 @@ class Pipeline(ABC):
 
     def _header(self, problem: Features, tiling: Tiling) -> str:
         return "whole_backward" if tiling.whole else {"bwd": "backward", "jvp": "jvp"}.get(problem.op, "forward")
+
+    def may_fold(self, problem: Features, tiling: Tiling) -> bool:
+        """Whether the halves of a forward tile may lie apart."""
+        return False
 
     def folds_statistics(self, problem: Features) -> bool:
         """Whether the backward pass's products subtract the LSE and delta."""

@@ -57,7 +57,7 @@ class Portable(Pipeline):
             return "a wave tests at most 64 chosen keys at once"
         if tiling.widens_late and problem.loads_pieces:
             return "its copies need rows of whole, aligned 16-byte cells"
-        if tiling.stages > 2 and problem.reworks_values:
+        if tiling.stages > 2 and problem.reworks_values and not tiling.widens_late:
             return "these values go through registers, which hold one tile and not several"
         return None
 

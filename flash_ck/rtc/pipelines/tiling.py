@@ -17,6 +17,8 @@ class Suits:
     plain: bool = False  # only without the features that keep more in registers
     light: bool = False  # only with few of them: up to two bytes for each score
     causal: bool = True
+    window_per_head: int = 0  # only for windows up to this wide, for each head that is packed along the band
+    from_keys: int = 0  # that a query sees
     to_keys: float = math.inf
     from_queries: int = 0
     reworked: bool = False  # only for values that are widened or transposed on their way: fp8, or column-major
@@ -34,6 +36,10 @@ class Suits:
             return 2
         if (problem.causal and not self.causal) or problem.seqlen_k > self.to_keys:
             return 2
+        if (problem._window or problem.seqlen_k) < self.from_keys:
+            return 2
+        if self.window_per_head and not 0 < problem._window <= self.window_per_head * problem._band_heads:
+            return 2
         if self.reworked and not problem.reworks_values:
             return 2
         if problem.page_size and (not self.pages or problem.page_size % self.pages):
@@ -45,7 +51,8 @@ class Suits:
             fits = queries >= self.from_queries if self.from_queries else problem.op == "bwd" or queries <= SHORT_KEYS
             return -1 if problem._short and problem.seqlen_k <= self.keys and fits and not (self.plain and held) else 2
         if self.rows is not None:
-            return 0 if (1 if problem.indexed else problem.seqlen_q) * problem.packed_heads <= self.rows else 2
+            rows = (1 if problem.indexed else problem.seqlen_q) * problem.packed_heads
+            return 0 if min(rows, problem._most_rows or rows) <= self.rows else 2
         return 2 if (self.plain and held) or (self.light and held > 2) or problem.seqlen_q < self.from_queries else 1
 
 

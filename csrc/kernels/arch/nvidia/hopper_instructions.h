@@ -52,11 +52,28 @@ DEVICE void proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "m
 // The same for global memory.
 DEVICE void global_proxy_fence() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+// True in one lane of a whole wave. Under a test of the lane's index, ptxas would wrap each copy in a loop over the
+// lanes.
+DEVICE bool elected() {
+  u32 is;
+  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(is));
+  return is;
+}
+
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 DEVICE void tensor_load(void* destination, const TensorMap& map, Barrier& barrier, int x, int y, int z, int w) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
       "[%2];" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+// The same for what is read only once, and so is the first to leave the L2.
+DEVICE void tensor_stream(void* destination, const TensorMap& map, Barrier& barrier, int x, int y, int z, int w) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "  cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],"
+      "  [%1, {%3, %4, %5, %6}], [%2], policy; }" ::"r"(shared_address(destination)),
       "l"(&map), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
 }

@@ -26,7 +26,11 @@ DEVICE u32 shuffle_xor(u32 x) {
 DEVICE void schedule_fence() {}
 // It changes nothing that a program can see, but ptxas moves no instruction across it.
 DEVICE void signal_profiler() { asm volatile("pmevent 0;"); }
-DEVICE int opaque(int x) { return x; }
+// The compiler can hoist nothing that is made of the result.
+DEVICE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
 
 DEVICE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 DEVICE float max_number(float a, float b) { return fmaxf(a, b); }

@@ -78,8 +78,9 @@ class BackwardGroup {
     first_slot_ = wave_uniform(work.first_slot);
     if constexpr (kEarlyBias) rows.fetch_bias(step);
     take_queries(rows, step, query_count_);
+    shared_.value_channel.wait(key_count_);
     shared_.key_channel.wait(key_count_);
-    clear_rows_outside(wave_uniform(work.band.live_keys() - work.first_key), kKeys, shared_.keys, shared_.values);
+    clear_rows_outside(wave_uniform(work.band.live_keys() - work.first_key), kKeys, keys(), shared_.values);
 
     Step before{{}, -1};
     NO_UNROLL
@@ -102,7 +103,10 @@ class BackwardGroup {
         } else {
           proxy_fence();  // for its reads of the statistics, which `publish_ds` otherwise covers
         }
-        if (steps.has(next)) take_queries(rows, next, query_count_ + 1);
+        if (steps.has(next))
+          take_queries(rows, next, query_count_ + 1);
+        else
+          shared_.value_channel.release(key_count_);
       };
       auto end_products = [&] {
         wait_for_products<0>();
@@ -172,8 +176,7 @@ class BackwardGroup {
       rows.round(scores, weights);
       start_product<Sum::kAdd, T, kQueries>(sums.dv, weights, shared_.dout[stage].columns());
     };
-    start_product<Sum::kSet, T, kDepth>(scores, shared_.keys.rows(group_row()), shared_.queries[stage].rows(),
-                                        less_lse);
+    start_product<Sum::kSet, T, kDepth>(scores, keys().rows(group_row()), shared_.queries[stage].rows(), less_lse);
     if constexpr (kEarlyDp) start_dp();
     rows.begin(step, !kEarlyBias);
     if constexpr (kMakesDk) shared_.ds_channel.reserve(count_);
@@ -217,7 +220,7 @@ class BackwardGroup {
     if constexpr (kPartColumns > 0)
       start_product<Sum::kSet, T, kKeys>(
           dq, ds_tile(count).columns(part_row()),
-          kTail ? shared_.keys.columns(part_column(), tail_column()) : shared_.keys.columns(part_column()));
+          kTail ? keys().columns(part_column(), tail_column()) : keys().columns(part_column()));
   }
 
   DEVICE void add_dq(Step step, const Part& dq, u32 count) {
@@ -246,6 +249,7 @@ class BackwardGroup {
     }
   }
 
+  DEVICE auto& keys() const { return shared_.keys_of(key_count_); }
   DEVICE auto& ds_tile(u32 count) const { return shared_.ds[shared_.ds_channel.stage(count)]; }
   DEVICE int group() const { return kMakesBoth ? wave_ / kGroupWaves : kMakesDk; }
   DEVICE int group_row() const { return kMakesBoth ? group() * kGroupRows : 0; }

@@ -17,7 +17,7 @@ struct BackwardBuffers {
   // One is being written, one read, and one lets the warpgroups drift a step apart.
   static constexpr int kDsStages = 3;
   static constexpr int kSemaphoreWaves = 2;
-  static constexpr bool kOverlaps = !Config::kDeterministic && !Config::kListed;  // the kernels on either side of it
+  static constexpr bool kOverlaps = !Config::kDeterministic;  // the kernels on either side of it
   // A pair of multiprocessors writes 32 bytes a clock, so dK and dV take about two steps to leave. They borrow so many
   // of the queries' stages after the item's last step, and TMA stores them while the next item runs.
   static constexpr int kGradientStages = kKeys / kQueries;
@@ -25,14 +25,18 @@ struct BackwardBuffers {
   static constexpr bool kMayStage =
       kSame<typename Config::Output, T> && max(kDepth, kWidth) <= 128 && !Config::kDeterministic;
 
-  SwizzledTile<T, kKeys, kDepth> keys;
+  // An item needs its keys until its last product. Where there is room, the next one's are there by then.
+  static constexpr int kKeyStages = max(kDepth, kWidth) <= 64 ? 2 : 1;
+
+  SwizzledTile<T, kKeys, kDepth> keys[kKeyStages];
   SwizzledTile<T, kKeys, kWidth> values;
   SwizzledTile<T, kQueries, kDepth> queries[kStages];
   SwizzledTile<T, kQueries, kWidth> dout[kStages];
   // Not last: compute-sanitizer takes the addends' step to read twice the bytes that it does.
   Statistics<Config> stats[kStages];
   SwizzledTile<T, kKeys, kQueries> ds[kDsStages];
-  Channel<1> key_channel;
+  Channel<kKeyStages> key_channel;
+  Channel<1> value_channel;
   Channel<kStages> query_channel;
   Channel<kDsStages> ds_channel;
   WorkQueue<Work> queue;
@@ -43,6 +47,7 @@ struct BackwardBuffers {
   DEVICE void init(const HopperParams& params, int consumer_waves) {
     prefetch(params.q), prefetch(params.dout), prefetch(params.k), prefetch(params.v);
     key_channel.init(consumer_waves);
+    value_channel.init(consumer_waves);
     query_channel.init(consumer_waves);
     ds_channel.init(consumer_waves, kKeys / 16);
     queue.init(consumer_waves + 1 + (Config::kDeterministic ? kSemaphoreWaves : kMayStage));
@@ -58,28 +63,34 @@ struct BackwardBuffers {
     queue.schedule_from(params, ticket(0), ticket);
   }
 
-  // The first queries go before the keys, whose only buffer is the last to come free.
+  // An item's first loads go in the order in which the last item frees their buffers.
   DEVICE void load(const HopperParams& params) {
     u32 key_count = 0, count = 0, prepared = 0;
     queue.for_each([&](const Work& work) {
-      wait_until_prepared(params.attention, work, prepared);
       const TileLists& lists = params.attention.lists;
       const HeadWalks<Config> steps = work.steps.uniform();
       const int first = wave_uniform(work.sequence.queries.first), entry = wave_uniform(work.sequence.queries.entry);
       const int first_slot = wave_uniform(work.first_slot);
       const u32 first_count = count;
+      const bool keys_first = kKeyStages > 1 || count == 0;
+      auto load_keys = [&] { load_own(keys_of(key_count), key_channel.reserve(key_count), params.k, work); };
       NO_UNROLL
       for (Step step = steps.first(lists); steps.has(step); step = steps.after(lists, step), ++count) {
+        const bool opens = count == first_count;
+        if (opens && keys_first) load_keys();
+        if (opens) load_own(values, value_channel.reserve(key_count), params.v, work);
         const u32 stage = query_channel.stage(count);
         Barrier& full = query_channel.reserve(count);
-        if (lane_index() == 0) {
-          const Workspace<Config> workspace(params.attention, first_slot + step.tile, step.head);
+        if (elected()) {
           full.arrive_expecting(sizeof(queries[0]) + sizeof(dout[0]) + sizeof(stats[0]));
           queries[stage].load(params.q, full, step.head, first + step.first_query(), entry);
           dout[stage].load(params.dout, full, step.head, first + step.first_query(), entry);
-          bulk_load(&stats[stage], workspace.statistics(), sizeof(stats[0]), full);
         }
-        if (count == first_count) load_keys(params, work, key_channel.reserve(key_count++));
+        if (opens) wait_until_prepared(params.attention, work, prepared);
+        const Workspace<Config> workspace(params.attention, first_slot + step.tile, step.head);
+        if (elected()) bulk_load(&stats[stage], workspace.statistics(), sizeof(stats[0]), full);
+        if (opens && !keys_first) load_keys();
+        key_count += opens;
       }
       if (lane_index() == 0) queue.ask_for_more();
       if (!stages_gradients(params.attention) || count == first_count) return;
@@ -90,6 +101,8 @@ struct BackwardBuffers {
       }
     });
   }
+
+  DEVICE auto& keys_of(u32 count) { return keys[key_channel.stage(count)]; }
 
   static DEVICE bool stages_gradients(const AttentionParams& params) { return kMayStage && params.stages_gradients; }
   // Nothing may be written past a sequence's end, so the wave that has that stores its own rows.
@@ -142,8 +155,9 @@ struct BackwardBuffers {
   }
 
  private:
-  // The consumers add to dq only after they have had the queries, so the loading wave waits for all of them.
+  // The consumers add to dq only after they have had the statistics, so the loading wave waits for all of them.
   static DEVICE void wait_until_prepared(const AttentionParams& params, const Work& work, u32& reached) {
+    if (params.start == kEarly) pdl_wait();
     if (!kOverlaps || params.prepared.workers == 0) return;
     const u32 end =
         end_of_sweep(params.queries, params.batch, params.prepared, work.sequence.batch, work.steps.heads.end - 1);
@@ -152,12 +166,13 @@ struct BackwardBuffers {
     global_proxy_fence();
   }
 
-  DEVICE void load_keys(const HopperParams& params, const Work& work, Barrier& full) {
-    if (lane_index() != 0) return;
+  // The item's keys, or its values.
+  template <class Tile>
+  static DEVICE void load_own(Tile& tile, Barrier& full, const TensorMap& map, const Work& work) {
+    if (!elected()) return;
     const Span& span = work.sequence.keys;
-    full.arrive_expecting(sizeof(keys) + sizeof(values));
-    keys.load(params.k, full, work.kv_head, span.first + work.first_key, span.entry);
-    values.load(params.v, full, work.kv_head, span.first + work.first_key, span.entry);
+    full.arrive_expecting(sizeof(Tile));
+    tile.load(map, full, work.kv_head, span.first + work.first_key, span.entry);
   }
 };
 

@@ -34,7 +34,8 @@ class HopperForward {
 
  private:
   static constexpr bool kWidens = Shared::kWideningWaves > 0;
-  static constexpr bool kPaired = Config::kOptimistic;
+  static constexpr bool kPaired = Config::kOptimistic, kReusesQueries = Shared::kReusesQueries;
+  static_assert(Config::kOptimistic || !kReusesQueries);
   using Scores = Fragment<16, 16, kKeys>;
   using Sums = Fragment<16, 16, Shared::kWidth>;
   using Weight = typename Shared::Weight;
@@ -52,6 +53,7 @@ class HopperForward {
 
   DEVICE void consume() {
     if (group_ == kGroups - 1) ping_pong_arrive();
+    Rows::wait_for_bias();
     shared_.queue.for_each([&](const Work& work) {
       Rows rows(params_.attention, work, first_row_);
       Sums sums;
@@ -60,7 +62,10 @@ class HopperForward {
       const Range own = wave_uniform(work.steps_of(work.queries_of_rows(group_ * kGroupRows, kGroupRows)));
       if (!steps.empty()) shared_.query_channel.wait(query_count_);
       if (own.empty()) {
-        if (!steps.empty()) shared_.query_channel.release(query_count_++);
+        if (!steps.empty()) {
+          kReusesQueries ? release_output() : shared_.query_channel.release(query_count_);
+          ++query_count_;
+        }
         skip(steps.size() + (kPaired && !steps.empty()), 1 + kPaired);
         rows.normalise(sums, rows.finish());
       } else {
@@ -71,7 +76,7 @@ class HopperForward {
           rows.normalise(sums, attend(work, own, rows, sums));
         skip(own.begin - steps.begin);
       }
-      store(work, rows, sums);
+      store(work, rows, sums, !steps.empty());
     });
   }
 
@@ -152,6 +157,7 @@ class HopperForward {
     rows.fetch_next_bias(step);
     weights.round([&](int r, int c) { return scores(r, c); });
     rows.look_ahead(step);
+    if constexpr (kReusesQueries) release_output();
     if (step > steps.begin) clear_dead_values(live, step);
 
     NO_UNROLL
@@ -167,7 +173,7 @@ class HopperForward {
       end_scores();
       rows.weigh_optimistically(step, scores, weights, sums);
     }
-    if (Config::kQueryStages > 1) release_queries();
+    if (Config::kQueryStages > 1 && !kReusesQueries) release_queries();
     return end_sums(live, step, rows, sums, weights);
   }
 
@@ -195,7 +201,7 @@ class HopperForward {
     }
   }
 
-  DEVICE auto& query_tile() { return shared_.queries[shared_.query_channel.stage(query_count_)]; }
+  DEVICE auto& query_tile() { return shared_.query_stage(query_count_).queries; }
 
   DEVICE auto take_queries() {
     if constexpr (Config::kQueriesInRegisters) {
@@ -220,6 +226,18 @@ class HopperForward {
 
   DEVICE void release_queries() {
     if constexpr (!Config::kQueriesInRegisters) shared_.query_channel.release(query_count_);
+  }
+
+  // That of the item before, which TMA has had time to read.
+  DEVICE void release_output() {
+    bulk_wait_read();
+    if (query_count_ > 0) shared_.query_channel.release(query_count_ - 1);
+  }
+  DEVICE auto& output_tile() {
+    if constexpr (kReusesQueries)
+      return shared_.query_stage(query_count_ - 1).output;
+    else
+      return shared_.output;
   }
 
   DEVICE auto& value_channel() {
@@ -256,21 +274,20 @@ class HopperForward {
   }
 
   // TMA stores all of a wave's 16 rows, and nothing may be written past a sequence's end.
-  DEVICE void store(const Work& work, const Rows& rows, const Sums& output) {
+  DEVICE void store(const Work& work, const Rows& rows, const Sums& output, bool had_queries) {
     if constexpr (Config::kStagesOutput) {
       const Span& span = work.sequence.queries;
       static_assert(16 % Config::kPackedHeads == 0);
-      const int first_query = work.first_query + u32(first_row_) / Config::kPackedHeads;
-      if (first_query + 16 / Config::kPackedHeads <= span.capacity) {
+      const int first_query = work.first_query_for(first_row_) + u32(first_row_) / Config::kPackedHeads;
+      if (first_query + 16 / Config::kPackedHeads <= span.capacity && (had_queries || !kReusesQueries)) {
         Operands<Mma<typename Config::Output, 16>, 16, Sums::kColumns> rounded;
         rounded.round([&](int r, int c) { return output(r, c); });
-        bulk_wait_read();
-        wave_sync();
-        shared_.output.write(rounded, first_row_);
+        if constexpr (!kReusesQueries) bulk_wait_read(), wave_sync();
+        output_tile().write(rounded, first_row_);
         proxy_fence();
         wave_sync();
         if (lane_index() == 0) {
-          shared_.output.store(params_.out, work.head, span.first + first_query, span.entry, first_row_);
+          output_tile().store(params_.out, work.head, span.first + first_query, span.entry, first_row_);
           bulk_commit();
         }
         return;

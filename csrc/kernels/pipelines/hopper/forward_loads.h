@@ -15,16 +15,25 @@ struct ForwardBuffers {
   static constexpr int kWideningWaves = sizeof(T) == 1 ? 2 : 0;
   using Weight = If<(kWideningWaves > 0), f16, T>;
 
+  // Wide heads have room for a second stage of queries only if an item's output leaves through its own.
+  static constexpr bool kReusesQueries = Config::kStagesOutput && Config::kQueryStages > 1 &&
+                                         max(Config::kHeadDim, kWidth) > 64;
+
   using QueryTile = SwizzledTile<T, Config::kQueries, Config::kHeadDim>;
+  using OutputTile = SwizzledTile<typename Config::Output, Config::kQueries, kWidth>;
+  union QueryStage {
+    QueryTile queries;
+    If<kReusesQueries, OutputTile> output;
+  };
   using KeyTile = SwizzledTile<T, kKeys, Config::kHeadDim>;
   using ValueTile = SwizzledTile<T, kKeys, kWidth>;
   using WideTile = SwizzledTile<Weight, kKeys, kWidth>;
 
-  QueryTile queries[Config::kQueryStages];
+  QueryStage query_stages[Config::kQueryStages];
   KeyTile keys[kStages];
   ValueTile values[kStages];
   If<(kWideningWaves > 0), WideTile[kStages]> wide_values;
-  If<Config::kStagesOutput, SwizzledTile<typename Config::Output, Config::kQueries, kWidth>> output;
+  If<Config::kStagesOutput && !kReusesQueries, OutputTile> output;
   Channel<Config::kQueryStages> query_channel;
   Channel<kStages> key_channel, value_channel, wide_channel;
   WorkQueue<Work> queue;
@@ -53,7 +62,7 @@ struct ForwardBuffers {
       auto piece = pieces.find(steps.end - 1), next = pieces.find(steps.end - 2);
       pieces.load(keys, key_channel, params.k, piece, count);
       count += Config::kOptimistic;
-      load_queries(params, work, queries[query_channel.stage(query_count)], query_channel.reserve(query_count));
+      load_queries(params, work, query_stage(query_count).queries, query_channel.reserve(query_count));
       ++query_count;
       NO_UNROLL
       for (int step = steps.end - 1; step >= steps.begin; --step, ++count) {
@@ -61,7 +70,7 @@ struct ForwardBuffers {
         const auto after_next = pieces.find(step - 2);  // early, since a page's number is a load away
         if constexpr (Config::kOptimistic) {
           Barrier& full = key_channel.reserve(count);
-          if (lane_index() == 0) full.arrive_expecting((step > steps.begin) * sizeof(KeyTile) + sizeof(ValueTile));
+          if (elected()) full.arrive_expecting((step > steps.begin) * sizeof(KeyTile) + sizeof(ValueTile));
           if (step > steps.begin) pieces.load(keys[key_channel.stage(count)], full, params.k, next);
           pieces.load(values[key_channel.stage(count)], full, params.v, piece);
         } else {
@@ -91,6 +100,7 @@ struct ForwardBuffers {
     });
   }
 
+  DEVICE QueryStage& query_stage(u32 count) { return query_stages[query_channel.stage(count)]; }
   static DEVICE Range keys_of(int step) { return {step * kKeys, (step + 1) * kKeys}; }
 
  private:

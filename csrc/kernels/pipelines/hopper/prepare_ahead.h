@@ -17,7 +17,7 @@ struct PrepareAhead {
 
   static DEVICE void run(const Params& params, Shared&) {
     const int worker = block_index() * kPreparingWaves + wave_index();
-    const u32 items = params.work_items;
+    const u32 items = is_sparse(params.lists) ? 0 : params.work_items;
     NO_UNROLL
     for (u32 item = params.prepared.first_item + worker;; item += params.prepared.workers) {
       wave_sync();

@@ -40,6 +40,12 @@ struct Channel {
     return full[at.stage];
   }
 
+  // The same where so many buffers are always to stay free.
+  DEVICE Barrier& reserve(u32 count, int idle) {
+    reserve(count + idle);
+    return full[stage(count)];
+  }
+
   // For a producer that uses ordinary stores, once its lanes have fenced and met.
   DEVICE void publish(Cursor at) {
     if (lane_index() == 0) full[at.stage].arrive();
@@ -70,7 +76,8 @@ class WorkQueue {
 
   // The block reports its `progress`, if that has any workers.
   DEVICE void schedule(const AttentionParams& params, const Progress& progress = {}) {
-    const u32 given = params.overlaps && params.counter_slot >= 0 ? 0 : block_count();  // the items that are not drawn
+    const u32 given =
+        params.start == kBeside && params.counter_slot >= 0 ? 0 : block_count();  // the items that are not drawn
     auto draw = [&](u32 last) {
       if (params.counter_slot < 0) return last + block_count();
       const u32 last_draw = params.work_items - given + block_count() - 1;

@@ -63,6 +63,7 @@ class HopperWideForward {
 
   DEVICE void lead() {
     u32 query_count = 0;
+    Rows::wait_for_bias();
     shared_.queue.for_each([&](const Work& work) {
       const Range steps = wave_uniform(work.walk.steps);
       Rows rows(params_, work, first_row_);

@@ -33,6 +33,9 @@ struct PortableForward {
   using Scores = typename Tiles::Scores;
   using Sums = If<Config::kWidensLate, PairedSums<typename Tiles::Sums>, typename Tiles::Sums>;
   using Rows = ForwardRows<Config, Scores, typename ValueProduct::Element>;
+  // A bias in blocks is loaded a step early where that takes few registers. Unrolled, the loop need not move it then.
+  static constexpr bool kEarlyBias = Rows::kEarlyBias && Scores::kLaneRows * Scores::kLaneColumns <= 16 && !kTakesTurns;
+  static constexpr int kUnrolled = kEarlyBias ? 2 : 1;
   using KeyTile = typename KeyStream<Config>::KeyTile;
   using ValueTile = typename KeyStream<Config>::ValueTile;
 
@@ -126,8 +129,10 @@ struct PortableForward {
     UNROLL
     for (int i = 0; i < kAhead; ++i) stream.fetch(last - i, i);
     if constexpr (Config::kWidensLate) queries.convert();
+    Rows::wait_for_bias();
+    if constexpr (kEarlyBias) rows.fetch_next_bias(own.end);
 
-    NO_UNROLL
+    UNROLL_BY(kUnrolled)
     for (int step = last, stage = 0; step >= work.walk.steps.begin; --step, stage = (stage + 1u) % kStages) {
       if constexpr (kAhead == 0 && !kTakesTurns) stream.fetch(step, stage);
       if constexpr (kTakesTurns)
@@ -140,7 +145,7 @@ struct PortableForward {
       if constexpr (kAhead > 0 && !kRefills) stream.fetch(step - kAhead, (stage + u32(kAhead)) % kStages);
 
       if (kTakesTurns || own.contains(step)) {
-        rows.begin(step);
+        rows.begin(step, !kEarlyBias);
         rows.fetch_bits(step);
         rows.draw();
         Scores scores;
@@ -149,6 +154,7 @@ struct PortableForward {
         if constexpr (Config::kWidensLate) queries.unscale(scores);
 
         rows.weigh(scores);
+        if constexpr (kEarlyBias) rows.fetch_next_bias(step);
         rows.rescale(sums);
 
         typename Tiles::Weights weights;

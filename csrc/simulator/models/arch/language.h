@@ -4,6 +4,7 @@
 #include "runtime.h"
 
 #define UNROLL
+#define UNROLL_BY(count)
 #define NO_UNROLL
 #define DEVICE inline
 #define DEVICE_NO_INLINE __attribute__((noinline))
@@ -18,6 +19,7 @@ struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {
 };
 
 inline void pdl_wait() {}
+inline void pdl_trigger() {}
 
 #define FLASH_CK_KERNEL(name, Kernel)                                                                                  \
   extern "C" __attribute__((visibility("default"))) const char* flash_ck_simulate(const void* params, unsigned blocks, \

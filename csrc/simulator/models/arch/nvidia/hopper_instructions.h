@@ -118,6 +118,8 @@ void check_operand(u64 descriptor, int count) {
 
 }  // namespace sim
 
+inline bool elected() { return thread_index() % kWaveSize == 0; }
+
 inline void prefetch(const TensorMap&) {}
 inline void tensor_load(void* destination, const TensorMap& encoded, Barrier& barrier, int x, int y, int z, int w) {
   const sim::TensorMap& map = sim::checked(encoded, destination);
@@ -130,6 +132,7 @@ inline void tensor_load(void* destination, const TensorMap& encoded, Barrier& ba
     barrier.receive(bytes);
   });
 }
+constexpr auto& tensor_stream = tensor_load;
 inline void tensor_store(const void* source, const TensorMap& encoded, int x, int y, int z, int w) {
   const sim::TensorMap& map = sim::checked(encoded, source);
   sim::check_fenced(source, 128 * map.box[1] * map.box[2], sim::Access::kRead);
