@@ -17,6 +17,7 @@ _WHOLE_KEYS = 2 * SHORT_KEYS  # the most that a backward pass of one launch is m
 _SHORT_LENGTHS = (*range(16, SHORT_KEYS + 1, 16), _WHOLE_KEYS)
 _WAVE_ROWS = 16  # that TMA stores at once, so they must be whole queries
 _MOST_ROWS = (64, 128, 192, 0)  # that a call's amount of work may limit a tile to
+_MIDDLING_KEYS = 1024  # too many for the tiles of brief calls, and too few for those of long ones
 
 
 def with_heads(problem: Problem, group: int) -> Problem:
@@ -74,11 +75,10 @@ def launched_by(solution: Solution[Problem]) -> tuple[Kernel, ...]:
 
 
 def at_any_height(problem: Problem) -> Iterator[Problem]:
-    """What a forward call could be with more work or less, causal or not."""
-    for causal, rows in itertools.product(
-        (problem.causal, not problem.causal), (0,) if problem._listed else _MOST_ROWS
-    ):
-        yield replace(problem, causal=causal, _most_rows=rows)
+    """What a forward call could be with more work or less, on few keys or many, causal or not."""
+    bands, heights = (problem.causal, not problem.causal), (0,) if problem._listed else _MOST_ROWS
+    for causal, rows, keys in itertools.product(bands, heights, sorted({problem.seqlen_q, _MIDDLING_KEYS})):
+        yield replace(problem, causal=causal, _most_rows=rows, seqlen_k=keys)
 
 
 def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTHS) -> Iterator[Problem]:
@@ -111,7 +111,7 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
         variant = replace(with_heads(variant, group), _short=False, _most_rows=0)
         yield variant
         if forward:
-            heights += (*at_any_height(variant), *at_any_height(replace(variant, seqlen_k=length)))
+            heights += at_any_height(variant)
         if not listed and variant.op != "splitkv" and not (problem.page_size or problem.indexed):
             bands = itertools.product(_SHORT_LENGTHS, (False, True) if variant._band_heads > 1 else (variant.causal,))
             short += (replace(variant, seqlen_k=keys, causal=causal, _short=True) for keys, causal in bands)

@@ -1,7 +1,9 @@
 """A new length meets neither Python's checks, nor the catalogue, nor a compiler."""
 
 import contextlib
+import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from flash_ck.backends import kernels
 from flash_ck.backends.kernels.catalogue import Catalogue
 from flash_ck.interface import dispatch
 from flash_ck.ops import bounds
-from flash_ck.rtc import tuning
+from flash_ck.rtc import tuning, variants
 from flash_ck.rtc.toolchain import background, compilers
 from tests.support import layouts
 from tests.toolchains import require_compiler
@@ -140,6 +142,17 @@ def test_one_call_foresees_every_kernel_of_its_kind(idle_gpu, monkeypatch, targe
     foreseen = {kernel for wish in wishes for kernel in wish()}
     draw_calls([kind], 100)
     assert set(device.kernels) <= foreseen
+
+
+@pytest.mark.parametrize("first_keys", [1, 8192])
+def test_the_tiles_that_the_keys_choose_are_foreseen(first_keys):
+    def kernel(problem):
+        return replace(problem._ranked("sm_90a")[0], problem=problem).source()
+
+    first = rtc.Problem(op="fwd", dtype="bfloat16", head_dim=128, seqlen_k=first_keys)
+    foreseen = {kernel(problem) for problem in variants.at_any_length(first, 1)}
+    forms = itertools.product([128, 2048, 8192], [512, 2048, 8192], [0, 64, 128])
+    assert {kernel(replace(first, seqlen_q=q, seqlen_k=k, _most_rows=rows)) for q, k, rows in forms} <= foreseen
 
 
 def test_a_compiled_cache_serves_any_length_with_no_compiler(idle_gpu, cache_folder, monkeypatch):

@@ -99,7 +99,8 @@ class Catalogue:
         return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
 
     def load(self, solution: Solution) -> Loaded:
-        if _loads_every_height and solution._pipeline.persistent and not solution._tiling.few_queries:
+        decodes = solution._tiling.few_queries and not solution.problem._most_rows
+        if _loads_every_height and solution._pipeline.persistent and not decodes:
             for problem in variants.at_any_height(solution.problem):
                 other = replace(self._offered(problem, tuned=True)[0], problem=problem)
                 self._load(other._purpose, **variants.roles(other))
