@@ -85,7 +85,12 @@ int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ra
     const int rounds = solution.resident_blocks == 1 && !ends_thin ? 2 : 4;
     splits = std::max(splits, std::min(rounds * one_round / tiles, keys / 512));
   }
-  return std::min<i64>(splits, kMaxSplits);
+  splits = std::min<i64>(splits, kMaxSplits);
+  // So many blocks, each with two tiles in flight, ask for more than the memory is quickest with. Fewer also merge
+  // sooner.
+  if (!ragged && solution.resident_blocks >= 8 && solution.stages > 2 && tiles * splits <= one_round)
+    splits -= splits / 4;
+  return splits;
 }
 
 // Where memory is the limit there are units to spare, and whole rounds of items are 1% quicker.
