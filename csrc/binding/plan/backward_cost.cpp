@@ -112,8 +112,10 @@ Sharing choose_sharing(const Attention& call, const Tiles& tiles, const Gpu& gpu
     const int sweep = best_sweep(splits);
     if (const double time = cost(splits, sweep); time < 0.96 * least) best = {splits, {sweep}}, least = time;
   }
-  best.sweeps = narrowed(call, gpu, sizes.batch * sizes.kv_heads * best.splits, std::ceil(head_items), best.splits,
-                         best.sweeps.heads, units / 2);
+  // A deterministic pass needs wide sweeps, since a head's tiles wait for one another.
+  if (!tiles.deterministic)
+    best.sweeps = narrowed(call, gpu, sizes.batch * sizes.kv_heads * best.splits, std::ceil(head_items), best.splits,
+                           best.sweeps.heads, units / 2);
   best.copies = best.splits > copies ? 1 : best.splits;
   return best;
 }

@@ -105,7 +105,7 @@ class BackwardGroup {
         }
         if (steps.has(next))
           take_queries(rows, next, query_count_ + 1);
-        else
+        else if constexpr (Shared::kKeyStages > 1)
           shared_.value_channel.release(key_count_);
       };
       auto end_products = [&] {
@@ -132,6 +132,8 @@ class BackwardGroup {
       step = next;
     }
 
+    // Sooner would gain nothing where the next item waits for its keys anyway.
+    if constexpr (Shared::kKeyStages == 1) shared_.value_channel.release(key_count_);
     Part dq;
     start_dq(dq, count_ - 1);
     wait_for_products<0>(dq);
