@@ -9,9 +9,9 @@ _streamed = partial(Tiling, stages=2, asynchronous=True)
 _held = partial(_streamed, queries_in_registers=True)
 # A block of one wave needs no barrier between waves, and four of them keep an SM's share of the memory busy.
 _decode = partial(_held, queries=16, waves=1, stages=3, suits=DECODE)
-# Widening keeps these waves busy. Their occupancy is what the registers allow, and a multiple of an SM's four
-# schedulers: with a third wave on some of them and not on others, a round of blocks took a fifth longer. A block
-# is quickest with 4 KiB of keys to a step; the rows with more stay for those who name them.
+# Widening keeps these waves busy. Their occupancy is a multiple of an SM's four schedulers: with a third wave on some
+# of them and not on others, a round of blocks took a fifth longer. Small steps keep the loads in flight few; a tier's
+# second such row stays for those who name it.
 _decode_fp8 = partial(_decode, stages=2, widens_late=True)
 # Values that go through registers have one tile in flight, so more stages would only cost blocks.
 _decode_reworked = partial(Tiling, queries=16, waves=1, queries_in_registers=True, suits=Suits(rows=16, reworked=True))
