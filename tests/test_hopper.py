@@ -145,9 +145,11 @@ def test_splits_that_have_no_room_for_copies_of_dk_add_to_one(hopper, device):
     assert launched[-1].problem.split_heads and 8 * k.numel() in device.workspaces
 
 
-@pytest.mark.parametrize(("bytes_per_clock", "rows", "op"), [(1693, 64, "fwd"), (4000, 128, "splitkv")])
+@pytest.mark.parametrize(
+    ("bytes_per_clock", "rows", "op"), [(1693, 64, "fwd"), (2430, 64, "fwd"), (4000, 128, "splitkv")]
+)
 def test_keys_are_split_only_if_the_memory_can_keep_up(hopper, device, bytes_per_clock, rows, op):
-    """An H100's cannot, and then the rows are halved instead."""
+    """For these few, an H100's cannot and nor can an H200's, and then the rows are halved instead."""
     device.units, device.bytes_per_clock = 8, bytes_per_clock * 8 / 132
     with hopper.record() as launched:
         verify(hopper, *hopper.qkv(4, 16, 2048, 8, 1, d=128), train=())
