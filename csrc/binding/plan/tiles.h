@@ -65,7 +65,7 @@ constexpr int kShortKeys = 128;  // the most that any tiling for short sequences
 inline i64 key_class(i64 keys) { return std::bit_ceil(std::uint64_t(keys)); }
 // The tiles for short sequences fit their keys closely.
 inline i64 fine_key_class(i64 keys) { return keys <= kShortKeys ? (keys + 15) / 16 * 16 : key_class(keys); }
-// A window's width, as far as it is closed on both sides and narrow enough to choose any tiles; or 0.
+// A window's width, or 0 if a side is open. No row of a tile table tells those up to 128 apart, nor those past 2048.
 inline int window_class(const AttentionParams& params) {
   const i64 width = i64{params.window_left} + params.window_right;
   if (params.window_left < 0 || params.window_right < 0 || width > 2048) return 0;
