@@ -60,9 +60,7 @@ def attend_eagerly(
     if bias is not None or sink is not None:
         inputs += (bias, sink)
     results = _apply_eager((call, deterministic, with_random_bytes, with_lse, shape), *inputs)
-    if not with_lse:
-        return results, None, None
-    return results[0], results[1] if call.max_logits else results[1][0], results[2]
+    return results if with_lse else (results, None, None)
 
 
 def trains_captured(call: Attention) -> bool:
@@ -93,14 +91,14 @@ def _gradients(
     if lse.dim() < out.dim():  # a program that was exported before the LSE had a remainder
         with torch.no_grad():
             lse = attention.forward(call, False, False, True)[1]
-    elif dlse is not None:
+    elif dlse is not None and dlse.dim() == lse.dim():
         dlse = dlse[0]
     given = torch.zeros_like(out) if dout is None else dout
 
     deterministic, shape, packed, dcaptured = ctx.deterministic, ctx.packed_shape, None, []
     # Grad mode is on under create_graph, and then the op is what refuses a second derivative.
     if by_op := bool(trained) or torch.is_grad_enabled() or library.are_observed((*saved, dout, dlse)):
-        arguments = (out, lse, given, dlse, deterministic, with_dbias)
+        arguments = (out, lse, given, dlse, deterministic, with_dbias, with_dsink)
         dq, dk, dv, dbias, delta, *dcaptured = _backward_by_op(call, arguments, trained)
         if shape is not None:
             packed = torch.stack((dq, dk, dv)[-shape[-3] :], dim=-3)
@@ -110,15 +108,13 @@ def _gradients(
             packed = out.new_empty(shape)
             into = packed.unbind(-3) if shape[-3] == 3 else (out.new_empty(call.q.shape), *packed.unbind(-3))
         dq, dk, dv, dbias, delta = attention.run_backward(
-            call, out, lse, given, dlse, deterministic, with_dbias, into, with_dsink
+            call, out, lse, given, dlse, deterministic, with_dbias, with_dsink, into, with_delta=with_dsink
         )
 
     if shape is not None:
         dq, dk, dv = dq if shape[-3] == 2 else None, packed, None
     dsink = None
     if with_dsink and call.sink is not None:
-        if out.dtype == torch.float16 and dout is not None:
-            delta = delta + _lost_to_subnormals(call, out, lse[0], dout)
         through_op = _TransformedSinkGradient.apply if library.is_transformed() else sink_gradient
         dsink = (through_op if by_op else run_sink_gradient)(call.sink, lse, delta)
     return dq, dk, dv, dbias if with_dbias else None, dsink, *dcaptured
@@ -132,9 +128,8 @@ def _backward_by_op(call: Attention, arguments: tuple[Any, ...], trained: Sequen
     if not trained:
         return attention.backward(call, *arguments)
     call = call._replace(mods=program.with_gradients(call.mods, trained))
-    *gradients, joined = attention.backward_with_captured(call, *arguments)
-    parts = zip(attention.captured_gradients(call, joined), call.captured, strict=True)
-    return *gradients, [x if x is None else x.to(like.dtype) for x, like in parts]
+    *gradients, dcaptured = attention.backward_with_captured(call, *arguments)
+    return *gradients, attention.by_slot(call, dcaptured)
 
 
 def _refuse_captured_under_transform() -> None:
@@ -154,19 +149,6 @@ def _refuse_forward_only(call: Attention) -> None:
             raise ValueError(f"attention has no backward pass with {call._fields[place]}")
 
 
-@torch.no_grad()
-def _lost_to_subnormals(call: Attention, out: Tensor, lse: Tensor, dout: Tensor) -> Tensor:
-    """What sum(dout * out) lacks where an fp16 `out` is subnormal, found by attending again with a gain.
-
-    That is so where a sink takes nearly all of the weight, and the sink's gradient is then made of nothing else.
-    """
-    smallest_normal = torch.finfo(out.dtype).smallest_normal
-    magnified = attend(call._replace(v_descale=lse.new_full((), 1 / smallest_normal)), False, False)[0]
-    lost = torch.where(out.abs() < smallest_normal, magnified - out / smallest_normal, 0)
-    # A dead query's dout may hold anything.
-    return ((lost.float() * dout).sum(-1).mT * smallest_normal).masked_fill(lse.isinf(), 0)
-
-
 class _Eager(Function):
     """Takes its settings as one tuple, then `DIFFERENTIABLE` again, where autograd can see them.
 
@@ -178,7 +160,11 @@ class _Eager(Function):
         call, deterministic, with_random_bytes, with_lse, packed_shape = settings
         results = attention.run_forward(call, deterministic, with_random_bytes, True)
         _save(ctx, call[SCALARS], library.tensors_of(call), deterministic, results, packed_shape)
-        return results if with_lse else results[0]
+        out, lse, random_bytes = results
+        if not with_lse:
+            return out
+        # Cut out here, the LSE gets its own gradient, and autograd need not pad that with zeros.
+        return out, lse if call.max_logits else lse[0].detach(), random_bytes
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None, _: None = None) -> Any:  # type: ignore[override]
@@ -295,14 +281,14 @@ def _forward_transformed(settings: _Settings, *tensors: Any) -> Any:
 
 
 class _TransformedBackward(Transformable):
-    """Takes the scalars, then the backward op's own six arguments, then the call's tensors."""
+    """Takes the scalars, then the backward op's own seven arguments, then the call's tensors."""
 
     generate_vmap_rule = True
     backward = staticmethod(derivatives.refuse_second_derivative)
 
     @staticmethod
     def forward(scalars: Any, *values: Any) -> Any:
-        return attention.backward(library.call_from(values[6:], scalars), *values[:6])
+        return attention.backward(library.call_from(values[7:], scalars), *values[:7])
 
 
 class _TransformedSinkGradient(Transformable):

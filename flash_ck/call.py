@@ -91,6 +91,7 @@ APPENDED: dict[str, Any] = {
     "cu_seqlens_k_new": None,
     "rotary_seqlens": None,
     "attention_chunk": 0,
+    "fine_delta": False,
 }
 
 

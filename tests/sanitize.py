@@ -48,7 +48,7 @@ class Calls:
             tangents = tuple(self.randn(*x.shape, dtype=x.dtype) for x in (q, k, v))
             (out, _), (dout, dlse) = torch.func.jvp(lambda *qkv: attend(*qkv, *lengths), (q, k, v), tangents)
             return out, dout, dlse
-        leaves = [x.requires_grad_() for x in (q, k, v, options.get("bias")) if x is not None]
+        leaves = [x.requires_grad_() for x in (q, k, v, *map(options.get, ("bias", "learnable_sink"))) if x is not None]
         out, lse, *_ = function(q, k, v, *lengths, return_lse=True, **self.indices(options))
         received = (self.randn(*out.shape, dtype=out.dtype), self.randn(*lse.shape, dtype=torch.float32))
         return out, *torch.autograd.grad((out, lse), leaves, received)
@@ -85,17 +85,17 @@ class Calls:
         lengths = (self.index(cu_seqlens_q), self.index(cu_seqlens_k), 137, hint)
         return self.train(flash_ck.flash_attn_varlen_func, q, k, v, *lengths, causal=True, **options)
 
-    def biased(self, rows, keys):
+    def biased(self, rows, keys, **options):
         mask = (torch.rand(141, keys) < 0.8).to(self.device)
         extras = {"alibi_slopes": self.randn(HEADS, dtype=torch.float32), "learnable_sink": self.randn(HEADS)}
-        return self.dense(keys=keys, bias=self.randn(*rows, keys), attn_mask=mask, softcap=5.0, **extras)
+        return self.dense(keys=keys, bias=self.randn(*rows, keys), attn_mask=mask, softcap=5.0, **extras, **options)
 
     def blocks(self, counts=(2, 1, 3), indices=((0, 3, 9), (2, 9, 9), (1, 2, 3)), **options):
         """A learned table under a BlockMask, long enough to walk by lists."""
         lists = [self.index([[each]]) for each in (counts, indices)] * 2
         mask = BlockMask((300, 400), *lists, *lists, (128, 128), lambda b, h, i, j: (i + j) % 7 > 0)
         mask.full_kv_num_blocks = mask.full_kv_indices = None
-        table = self.randn(HEADS, 50, dtype=torch.float32).requires_grad_(not options)
+        table = self.randn(HEADS, 50).requires_grad_(not options)
         return self.dense(300, 400, block_mask=mask, score_mod=lambda x, b, h, i, j: x + table[h, i - j], **options)
 
     def all_fp8(self):
@@ -164,13 +164,14 @@ GOOD = {
     "dropout": partial(Calls.dense, dropout_p=0.2, return_attn_probs=True),
     "aligned bias": partial(Calls.biased, rows=(2, HEADS, 141), keys=200),
     "broadcast bias": partial(Calls.biased, rows=(141,), keys=203),
+    "deterministic bias in fp16": partial(Calls.biased, rows=(1,), keys=203, dtype=torch.float16, deterministic=True),
     "shared bias": partial(Calls.shared_bias, keys=299),
     "short shared bias": partial(Calls.shared_bias, keys=89),
     "banded heads": partial(Calls.dense, queries=261, keys=270, causal=True, num_splits=1),
     "side by side": Calls.side_by_side,
     "like lengths": Calls.like_lengths,
     "varlen": Calls.varlen,
-    "deterministic varlen": partial(Calls.varlen, deterministic=True),
+    "deterministic varlen": partial(Calls.varlen, hint=301, deterministic=True),
     "short": partial(Calls.dense, queries=49, keys=49, causal=True),
     "few keys": partial(Calls.dense, queries=901, keys=77),
     "low hint": partial(Calls.varlen, hint=16),
@@ -209,8 +210,10 @@ GARBAGE = {
     "wild query offsets": partial(Calls.varlen, cu_seqlens_q=WILD),
     "wild key offsets": partial(Calls.varlen, cu_seqlens_k=WILD),
     "unordered offsets": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=(7, 290, 5, 302, 0)),
-    "unordered deterministic": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=WILD, deterministic=True),
-    "unordered short": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=WILD, hint=16),
+    "unordered deterministic": partial(
+        Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=WILD, hint=301, deterministic=True
+    ),
+    "unordered short": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=WILD, hint=16, deterministic=True),
     "unordered listed": partial(
         Calls.varlen,
         cu_seqlens_q=UNORDERED,

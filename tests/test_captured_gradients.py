@@ -5,6 +5,7 @@ import torch
 
 import flash_ck
 from tests.support import layouts, reference, tolerance
+from tests.support.verify import verify
 
 
 def temperature(t):
@@ -73,6 +74,18 @@ def test_a_sequence_that_is_longer_than_its_hint_adds_once(backend):
 
     lengths = {"seqused_q": backend.index([40, 9]), "seqused_k": backend.index([50, 16])}
     check(backend, distances, 40, 50, attend, torch.bfloat16, **lengths)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+def test_a_gradient_has_its_tensors_dtype(backend, dtype):
+    check(backend, temperature, 20, 30, table_dtype=dtype)
+
+
+def test_beside_a_sink_that_learns_in_fp16(backend):
+    """The sink's gradient attends once more, by the program that asks for the others."""
+    q, k, v = backend.qkv(1, 20, 30, 4, dtype=torch.float16)
+    tables = [(backend.rand(1, *shape)[0] + 0.5).requires_grad_() for shape in MODS[temperature]]
+    verify(backend, q, k, v + 1, score_mod=temperature(tables), learnable_sink=backend.rand(4))
 
 
 def test_under_a_mask_that_skips_tiles(backend):

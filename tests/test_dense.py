@@ -153,7 +153,7 @@ def test_backward_accepts_a_positive_infinite_lse(backend):
     out, lse = flash_ck.flash_attn_func(q, k, v, causal=True, return_lse=True)
     call, dout = backend.calls[-1], torch.randn_like(out)
     negative, positive = (
-        flash_ck.ops.attention.backward(call, out, given, dout, None, True, False)
+        flash_ck.ops.attention.backward(call, out, given, dout, None, True, False, False)
         for given in (lse, lse.masked_fill(lse == -math.inf, math.inf))
     )
     torch.testing.assert_close(positive, negative, rtol=0, atol=0)

@@ -1,5 +1,7 @@
 """The ops as PyTorch sees them: their declarations, tracing, autocast and transforms."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -94,17 +96,47 @@ def test_a_plain_call_skips_the_dispatcher(backend):
     assert backend.calls and not [event.name for event in profile.events() if event.name.startswith("flash_ck::")]
 
 
-def test_the_backward_pass_leaves_pytorch_no_work(backend, monkeypatch):
+def with_bias_and_sink(backend, dtype=torch.bfloat16, **options):
+    leaves = trainable(*backend.qkv(2, 70, 300, 8, 1, dtype=dtype), backend.randn(70, 300), backend.rand(8))
+    options |= {"bias": leaves[3], "learnable_sink": leaves[4], "causal": True, "return_lse": True}
+    return flash_ck.flash_attn_func(*leaves[:3], **options), leaves
+
+
+def with_packed_sequences(backend):
+    leaves, cu_seqlens = trainable(backend.randn(400, 3, 2, 64)), backend.index([0, 100, 400])
+    return [flash_ck.flash_attn_varlen_qkvpacked_func(*leaves, cu_seqlens, 300, deterministic=True)], leaves
+
+
+def with_captured_tensors(backend):
+    leaves = q, k, v, gains, offsets = trainable(*backend.qkv(1, 20, 30), backend.rand(2), backend.randn(30))
+    return [flash_ck.flash_attn_func(q, k, v, score_mod=lambda s, b, h, i, j: s * gains[h] + offsets[j])], leaves
+
+
+def trainable(*tensors):
+    return [x.requires_grad_() for x in tensors]
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        with_bias_and_sink,
+        partial(with_bias_and_sink, dtype=torch.float16, deterministic=True),
+        with_packed_sequences,
+        with_captured_tensors,
+    ],
+    ids=["bias and sink", "the same, deterministic in fp16", "deterministic varlen", "captured"],
+)
+def test_the_backward_pass_leaves_pytorch_no_work(backend, monkeypatch, attend):
     if not backend.has_kernels:
         pytest.skip("about the kernels")
     monkeypatch.setattr(flash_ck.backends, "select", select)  # the test's own fills its outputs
-    leaves = [x.requires_grad_() for x in (*backend.qkv(2, 70, 300, 8, 1), backend.randn(70, 300), backend.rand(8))]
-    out = flash_ck.flash_attn_func(*leaves[:3], bias=leaves[3], learnable_sink=leaves[4], causal=True)
-    dout = torch.randn_like(out)
+    results, leaves = attend(backend)
+    received = [torch.randn_like(x) for x in results]
+    torch.autograd.grad(results, leaves, received, retain_graph=True)  # it compiles the kernels
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        torch.autograd.grad(out, leaves, dout)
-    ops = {event.name for event in profile.events() if event.name.startswith("aten::")}
-    assert ops and all("empty" in name for name in ops - {"aten::squeeze", "aten::as_strided"}), ops
+        torch.autograd.grad(results, leaves, received)
+    ops = {event.name.removeprefix("aten::") for event in profile.events() if event.name.startswith("aten::")}
+    assert ops and all("empty" in name for name in ops - {"squeeze", "as_strided", "select", "unbind"}), ops
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

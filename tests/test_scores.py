@@ -64,9 +64,26 @@ def test_bias_trained_alone_or_fixed(backend, qkv, train):
     verify(backend, *qkv, bias=backend.randn(1, 1, QUERIES, KEYS), causal=True, train=train)
 
 
-def test_broadcast_bias_gradient_is_deterministic_on_request(backend, qkv):
-    options = {"bias": backend.randn(KEYS), "dout": torch.randn_like(qkv[0]), "causal": True, "deterministic": True}
-    assert torch.equal(*(verify(backend, *qkv, **options)["dbias"] for _ in range(2)))
+@pytest.mark.parametrize("shape", BROADCASTS[1:], ids=str)
+def test_broadcast_bias_gradient_is_deterministic_on_request(backend, qkv, shape):
+    """Under a heavy sink, even a bias that is the same for all keys has a large gradient."""
+    options = {"bias": backend.randn(*shape), "dout": torch.rand_like(qkv[0]), "causal": True, "deterministic": True}
+    q, k, v = qkv
+    options["learnable_sink"] = backend.rand(HEADS) + 4
+    assert torch.equal(*(verify(backend, q, k, v + 1, **options)["dbias"] for _ in range(2)))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("shape", [(2, 1, 600), (2, 1, 1)], ids=str)
+def test_deterministic_sums_of_rows_that_take_several_waves(backend, shape):
+    q, k, v = backend.qkv(3, 21, 600, 2, 1)
+    options = {"bias": backend.randn(*shape, dtype=torch.float32), "learnable_sink": backend.rand(2) + 6}
+    verify(backend, q, k, v + 1, dout=torch.rand_like(q), deterministic=True, **options)
+
+
+@pytest.mark.parametrize("keys", [0, 1])
+def test_deterministic_bias_gradient_without_keys_to_sum(backend, keys):
+    verify(backend, *backend.qkv(2, 9, keys), bias=backend.randn(9, 1), deterministic=True, through_lse=True)
 
 
 def test_bias_of_minus_infinity_masks(backend, qkv):
@@ -109,7 +126,11 @@ def test_sink_trained_alone(backend, qkv):
     verify(backend, *qkv, learnable_sink=backend.index([3, 5], torch.float32), causal=True, train=("learnable_sink",))
 
 
-@pytest.mark.parametrize("attend", [layouts.dense, layouts.varlen])
+def compiled(*tensors, **options):
+    return torch.compile(layouts.dense, fullgraph=True, backend="aot_eager")(*tensors, **options)
+
+
+@pytest.mark.parametrize("attend", [layouts.dense, pytest.param(layouts.varlen, marks=core), compiled])
 @pytest.mark.parametrize(("sink", "size"), [(19.0, 1.0), (3.0, 2**-17)], ids=["heavy sink", "tiny values"])
 def test_sink_gradient_where_an_fp16_output_is_subnormal(backend, attend, sink, size):
     """dout is large, as under loss scaling. It is held to float64 itself too, since plain fp16 is no yardstick here."""

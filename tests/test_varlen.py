@@ -97,3 +97,9 @@ def test_packed(backend, packing, monkeypatch):
 
 def test_deterministic(backend):
     verify_varlen(backend, [130, 0, 200], [270, 5, 140], window_size=(64, 0), deterministic=True)
+
+
+def test_deterministic_with_more_sequences_than_threads(backend):
+    queries, keys = torch.randint(3, (2, 300)).tolist()
+    attend = partial(layouts.varlen, max_seqlens=(300, 300))  # or one kernel would do it all, and wait for nothing
+    verify_varlen(backend, queries, keys, attend, heads=1, deterministic=True)

@@ -197,9 +197,34 @@ struct BlockTableParams {
   int heads, rows, columns;
 };
 
+struct ScoreShape {
+  int batch, heads, queries;
+  i64 keys;
+};
+
 struct FillScoresParams {
-  View out, sums;  // without `sums`, it writes zeros
-  int batch, heads, queries, keys;
+  View out, sums;  // `out` becomes `value` plus so many `copies` of `sums`, which are splits
+  ScoreShape shape;
+  int copies;
+  float value;
+};
+
+struct SumScoresParams {
+  View terms, sums;    // both have contiguous rows
+  ScoreShape shape;    // of `sums`, but with the keys of `terms`
+  ScoreShape repeats;  // of an element of `sums` along each axis of `terms`: 1, or all of it
+  int shares;          // of a row's terms. Each goes to a split of `sums`; if keys repeat, so does each run of those
+};
+
+struct OrderOffsetsParams {
+  const int *query_offsets, *key_offsets;
+  int *ordered_queries, *ordered_keys;
+  int batch;
+};
+
+struct RefineDeltaParams {
+  View out, magnified, dout, delta;  // `magnified` is `out`, as it comes with a gain of kSubnormalGain
+  int batch, queries, heads, columns;
 };
 
 struct BlockScoresParams {

@@ -34,7 +34,10 @@ class Gradients(NamedTuple):
     dbias: Tensor | None  # the shape and dtype of the bias
     delta: Tensor | None  # like one LSE: receives sum(dout * out) - dlse, and 0 at dead tokens
     deterministic: bool
-    # If the mods ask for gradients: for each captured tensor None, or contiguous zeros like the LSE, to be added to.
+    fine_delta: bool = (
+        False  # whether `delta` is to make up for the bits that an fp16 `out` lacks where it is subnormal
+    )
+    # If the mods ask for gradients: for each captured tensor None, or a contiguous buffer of its shape and dtype.
     dcaptured: Sequence[Tensor | None] = ()
 
 

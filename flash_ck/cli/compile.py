@@ -87,7 +87,8 @@ def _kernels(op: str, given: dict[str, Any], target: str, options: argparse.Name
             )
         return
     problems = [problem]
-    if op == "bwd" and problem.sink_dtype and problem.dtype == "float16":  # the sink's gradient attends once more
+    refines_delta = op == "bwd" and problem.sink_dtype and problem.dtype == "float16"
+    if refines_delta:  # by attending once more
         problems.append(replace(problem, op="fwd", descale=True, deterministic=False, bias_gradient=None))
     for each, group in itertools.product(problems, options.group):
         for variant in variants.at_any_length(each, group):
@@ -97,6 +98,8 @@ def _kernels(op: str, given: dict[str, Any], target: str, options: argparse.Name
         yield helpers.random_bytes()
     if op == "bwd" and problem.sink_dtype:
         yield helpers.sink_gradient(problem.sink_dtype)
+    if refines_delta:
+        yield from (helpers.fill_scores("float32"), helpers.refine_delta())
 
 
 def run(options: argparse.Namespace) -> int:

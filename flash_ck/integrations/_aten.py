@@ -195,7 +195,7 @@ def _efficient_backward(
         raise _NotServed("the backward pass needs a gradient")
     out, lse, dout = out.transpose(1, 2), lse[..., : query.shape[2]], dout.transpose(1, 2)
     passes.check_results(call, out, lse, dout)
-    *gradients, dbias, _ = attention.run_backward(call, out, lse, dout, None, False, needed[3], with_delta=False)
+    *gradients, dbias, _ = attention.run_backward(call, out, lse, dout, None, False, needed[3], False, with_delta=False)
     if dbias is not None and (padding := -dbias.shape[-1] % 16):  # as the op's meta kernel lays it out
         dbias = F.pad(dbias, (0, padding))[..., :-padding]
     return *(gradient.transpose(1, 2) for gradient in gradients), dbias  # type: ignore[union-attr]

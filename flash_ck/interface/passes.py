@@ -94,7 +94,7 @@ def backward(
         checks.shaped("rng_state", rng_state, (torch.int64,), q.device, (2,))
         call = replaced(call, rng_state=rng_state)
 
-    arguments = (out, lse, dout, None, bool(deterministic), False)
+    arguments = (out, lse, dout, None, bool(deterministic), False, False)
     with torch.no_grad():
         if library.is_observed(call, (out, lse, dout, *buffers)):
             library.prepare_to_write(*into)

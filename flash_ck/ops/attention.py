@@ -181,14 +181,16 @@ def run_backward(
     dlse: Tensor | None,
     deterministic: bool,
     with_dbias: bool,
+    fine_delta: bool,
     into: Buffers | None = None,
     with_delta: bool = True,
     dcaptured: Sequence[Tensor | None] = (),
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Any]:
     """Gives dq, dk, dv, dbias and delta. The first three are written to `into`, if that is given.
 
-    `lse` may be stacked on its remainder.
+    `lse` may be stacked on its remainder. A sink's gradient needs a `fine_delta`.
     """
+    fine_delta = fine_delta and out.dtype == torch.float16  # no other dtype is subnormal in practice
     dq, dk, dv, dbias, delta = _allocate_backward(call, with_dbias, into, with_delta)
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     if call.mods and program.parse(call.mods).trained:
@@ -196,7 +198,7 @@ def run_backward(
             raise ValueError("deterministic must be False if a tensor that score_mod captures needs a gradient")
         if not dcaptured:
             raise ValueError("mods must ask for no gradients in this op")
-    gradients = Gradients(out, lse, dout, dlse, dq, dk, dv, dbias, delta, deterministic, dcaptured)
+    gradients = Gradients(out, lse, dout, dlse, dq, dk, dv, dbias, delta, deterministic, fine_delta, dcaptured)
     backends.select(call.q).backward(chunks.as_mask(call), gradients)
     return dq, dk, dv, dbias, delta
 
@@ -208,42 +210,38 @@ _BACKWARD_ARGUMENTS = {
     "dlse": "Tensor?",
     "deterministic": "bool",
     "with_dbias": "bool",
+    "fine_delta": "bool",
 }
-backward = Op(
-    "backward",
-    _BACKWARD_ARGUMENTS,
-    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
-    run_backward,
-    lambda call, *arguments: _allocate_backward(call, with_dbias=arguments[-1]),
-)
 
 
-def _captured_sizes(call: Attention) -> list[int]:
-    trained = program.parse(call.mods).trained
-    return [x.numel() if slot in trained else 0 for slot, x in enumerate(call.captured)]
+def _fake_backward(call: Attention, *arguments: Any) -> tuple[Any, ...]:
+    return _allocate_backward(call, dict(zip(_BACKWARD_ARGUMENTS, arguments, strict=True))["with_dbias"])
 
 
-def captured_gradients(call: Attention, joined: Tensor) -> list[Tensor | None]:
-    """Views of the gradients that lie end to end in `joined`: one for each captured tensor that the mods name."""
-    trained, parts = program.parse(call.mods).trained, joined.split(_captured_sizes(call))
-    return [parts[slot].view(x.shape) if slot in trained else None for slot, x in enumerate(call.captured)]
+backward = Op("backward", _BACKWARD_ARGUMENTS, "(Tensor, Tensor, Tensor, Tensor, Tensor)", run_backward, _fake_backward)
 
 
-def _allocate_captured(call: Attention) -> Tensor:
-    return call.q.new_zeros(sum(_captured_sizes(call)), dtype=lse_dtype(call.q))
+def _allocate_captured(call: Attention) -> list[Tensor]:
+    return [_allocate_like(call.captured[slot]) for slot in program.parse(call.mods).trained]
+
+
+def by_slot(call: Attention, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+    """Those of the captured tensors that the mods name, with None for each of the others."""
+    named = dict(zip(program.parse(call.mods).trained, gradients, strict=True))
+    return list(map(named.get, range(len(call.captured))))
 
 
 def _run_backward_with_captured(call: Attention, *arguments: Any) -> tuple[Any, ...]:
-    joined = _allocate_captured(call)
-    return *run_backward(call, *arguments, dcaptured=captured_gradients(call, joined)), joined  # type: ignore[misc]
+    dcaptured = _allocate_captured(call)
+    return *run_backward(call, *arguments, dcaptured=by_slot(call, dcaptured)), dcaptured  # type: ignore[misc]
 
 
 backward_with_captured = Op(
     "backward_with_captured",
     _BACKWARD_ARGUMENTS,
-    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor[])",
     _run_backward_with_captured,
-    lambda call, *arguments: (*_allocate_backward(call, with_dbias=arguments[-1]), _allocate_captured(call)),
+    lambda call, *arguments: (*_fake_backward(call, *arguments), _allocate_captured(call)),
 )
 
 

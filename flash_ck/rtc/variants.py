@@ -59,6 +59,8 @@ def roles(solution: Solution[Problem]) -> dict[str, Kernel]:
             kernels["prepare"] = prepare
         if not tiling.whole or problem.split_heads:
             kernels["finish"] = finish
+        if problem.deterministic and not tiling.whole:
+            kernels["order_offsets"] = helpers.order_offsets()
         if solution._pipeline.persistent and not problem.deterministic:
             kernels["prepare_ahead"] = solution._prepare_ahead
     if problem._listed:
@@ -67,6 +69,8 @@ def roles(solution: Solution[Problem]) -> dict[str, Kernel]:
         kernels["block_bias"] = helpers.block_scores(problem.bias_dtype, tiling.block_size)
     if problem.bias_gradient == "stored" or (problem.bias_gradient and not problem._blocked_bias):
         kernels["fill_dbias"] = helpers.fill_scores(problem.bias_dtype)
+    if problem.bias_gradient and problem.deterministic:
+        kernels["sum_dbias"] = helpers.sum_scores(problem.bias_dtype)
     return kernels
 
 
@@ -91,7 +95,7 @@ def at_any_length(problem: Problem, group: int, lengths: Sequence[int] = _LENGTH
         biases.append("blocked")
     splits = (False, True) if backward or (forward and not problem.dropout) else (False,)
     # An axis that a bias is broadcast along may have the size 1.
-    gradients = ("stored", "summed") if problem.bias_gradient else (None,)
+    gradients = (None,) if not problem.bias_gradient else ("stored",) if problem.deterministic else ("stored", "summed")
     walks = (True, False) if is_masked(problem) and not problem.indexed else (False,)
     heights: list[Problem] = []
     short: list[Problem] = []  # they come last, since few programs need them

@@ -143,7 +143,8 @@ def test_amd_helper_kernels_need_no_scratch(target):
     )
     prepare, _, finish = default_solution(target, "bwd", (128, 128)).kernels
     others = helpers.combine("bfloat16", 128), helpers.random_bytes(), helpers.block_scores("bfloat16", 16)
-    for kernel in (prepare, finish, append, *others, helpers.sink_gradient("bfloat16")):
+    sums = helpers.fill_scores("float64"), helpers.sum_scores("bfloat16"), helpers.sink_gradient("bfloat16")
+    for kernel in (prepare, finish, append, *others, *sums, helpers.order_offsets(), helpers.refine_delta()):
         assert compile_kernel(kernel.source, target).scratch_bytes == 0, kernel.name
 
 

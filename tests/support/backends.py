@@ -52,7 +52,7 @@ class Poisoning:
         self.run("forward", outputs, call, *outputs)
 
     def backward(self, call, g):
-        self.run("backward", (g.dq, g.dk, g.dv, g.dbias, g.delta), call, g)
+        self.run("backward", (g.dq, g.dk, g.dv, g.dbias, g.delta, *g.dcaptured), call, g)
 
     def jvp(self, call, out, lse, tangents):
         self.calls.append(call)

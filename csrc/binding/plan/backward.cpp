@@ -37,6 +37,17 @@ void keep_pace(Supplier& supplier, const Attention& call, const Tiles& tiles, co
   params.summed = {words + waves, main_blocks, 0, params.kv_heads * params.splits, tiles.keys, own};
 }
 
+// Points the call at copies of its offsets that are in order.
+void order_offsets(Plan& plan, Supplier& supplier, const Entry& kernel, AttentionParams& params) {
+  const i64 bytes = 4 * (i64{params.batch} + 1);
+  const auto [queries, keys, _] = supplier.workspaces({bytes, bytes});
+  const OrderOffsetsParams ordering{params.queries.offsets, params.keys.offsets, static_cast<int*>(queries),
+                                    static_cast<int*>(keys), params.batch};
+  plan.add(kernel, ordering, 2);
+  params.queries.offsets = ordering.ordered_queries;
+  params.keys.offsets = ordering.ordered_keys;
+}
+
 }  // namespace
 
 void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const Gradients& gradients) {
@@ -62,6 +73,8 @@ void plan_backward(Plan& plan, Supplier& supplier, const Attention& call, const 
   params.last_sweep = sharing.sweeps.last;
   const i64 summing_blocks = splits > 1 ? split(supplier, call, sharing) : 0;
   const i64 items = tiles.key_tiles(sizes) * splits;
+  if (kernels.order_offsets.kernel && call.cu_seqlens_q && call.cu_seqlens_k)
+    order_offsets(plan, supplier, kernels.order_offsets, params);
   BiasPlanner bias(plan, supplier, call, tiles, kernels, &gradients.dbias);
   bias.before();
   if (tiles.whole) {

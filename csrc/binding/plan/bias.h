@@ -5,11 +5,11 @@
 
 namespace flash_ck::binding {
 
-// Whether the bias is read so often that it pays to copy it into blocks first. `dbias` may be absent.
-bool blocks_bias(const Attention& call, const Tensor& dbias, const Gpu& gpu);
+// Whether the bias is read so often that it pays to copy it into blocks first.
+bool blocks_bias(const Attention& call, bool sums_dbias, const Gpu& gpu);
 
 // Whether some of the gradient's elements serve several scores.
-bool is_summed(const Attention& call, const Tensor& dbias);
+bool is_broadcast(const Attention& call, const Tensor& dbias);
 
 class BiasPlanner {
  public:
@@ -23,11 +23,16 @@ class BiasPlanner {
   void after();
 
  private:
+  // How the pass makes the gradient: in its place; by atomics into fp32 sums; or as a term for each score.
+  enum Way { kNoGradient, kStored, kAdded, kStoredAndSummed };
+
   void copy_into_blocks();
   void launch_blocks(const View& matrix, const View& blocks);
-  void launch_fill(const View& out, const View& sums, i64 keys);
-  bool has_dbias() const { return dbias_ && *dbias_; }
-  bool has_sums() const { return has_dbias() && is_summed(call_, *dbias_); }
+  void sum_terms();
+  void round(const View& sums, int copies);
+  void* allocate(const ScoreShape& shape, i64 bytes_each) {
+    return supplier_.workspaces({rows_of(shape) * shape.keys * bytes_each})[0];
+  }
 
   Plan& plan_;
   Supplier& supplier_;
@@ -35,6 +40,10 @@ class BiasPlanner {
   const Tiles& tiles_;
   const Kernels& kernels_;
   const Tensor* dbias_;
+  const Way way_ = !dbias_ || !*dbias_             ? kNoGradient
+                   : !is_broadcast(call_, *dbias_) ? kStored
+                   : tiles_.deterministic          ? kStoredAndSummed
+                                                   : kAdded;
   BlockScoresParams blocked_{};
 };
 

@@ -1,4 +1,4 @@
-// Plans the kernels that have no tiles to choose: appends, and the merging of partial results.
+// Plans the kernels that have no tiles to choose: appends, fills, and the merging of partial results.
 #include "binding/plan/planners.h"
 
 namespace flash_ck::binding {
@@ -42,6 +42,11 @@ void plan_append(Plan& plan, const Entry& kernel, const Append& call, const Tens
 void plan_combine(Plan& plan, const Entry& kernel, CombineParams params, i64 entries, i64 columns) {
   const i64 cells = entries * params.max_queries * params.heads * ceil_div(columns, kCombineColumns);
   plan.add(kernel, params, ceil_div(cells << log2_combine_lanes(params.splits), kHelperThreads));
+}
+
+void plan_fill(Plan& plan, const Entry& kernel, const FillScoresParams& params) {
+  if (params.shape.keys > 0)
+    plan.add_waves(kernel, params, rows_of(params.shape) * row_runs(params.shape.keys, plan.gpu.wave_size));
 }
 
 }  // namespace flash_ck::binding

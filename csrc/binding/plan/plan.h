@@ -38,6 +38,11 @@ class Plan {
     check_grid(entry, blocks);
     if (blocks > 0) launches_.emplace_back(entry, blocks, params);
   }
+  // For a small kernel that gives each piece of its work to a wave.
+  template <class Params>
+  void add_waves(const Entry& entry, const Params& params, i64 waves) {
+    add(entry, params, (waves * gpu.wave_size + entry.threads - 1) / entry.threads);
+  }
   // A persistent one takes at most so many `units`.
   void add_solution(const Entry& entry, const Tiles& tiles, const AttentionParams& params, i64 items, Mapped mapped,
                     int units);
@@ -54,7 +59,7 @@ class Plan {
     Entry entry;
     i64 blocks;
     std::variant<AttentionParams, HopperParams, CombineParams, AppendParams, BlockTableParams, FillScoresParams,
-                 BlockScoresParams, SinkGradientParams>
+                 SumScoresParams, BlockScoresParams, OrderOffsetsParams, RefineDeltaParams, SinkGradientParams>
         params;
     std::vector<std::pair<TensorMap HopperParams::*, TensorMapSpec>> maps;
   };

@@ -18,8 +18,8 @@ struct Queries {
 // A solution's kernels, by what they do. It has those that it may need: see `roles` in flash_ck/rtc/variants.py.
 struct Kernels {
   Entry main, combine, lister;
-  Entry prepare, prepare_ahead, finish;
-  Entry block_bias, fill_dbias;
+  Entry order_offsets, prepare, prepare_ahead, finish;
+  Entry block_bias, fill_dbias, sum_dbias;
 };
 
 // What a planner asks of its caller.
@@ -51,6 +51,7 @@ void plan_lists(Plan& plan, Supplier& supplier, const Attention& call, const Til
 void plan_append(Plan& plan, const Entry& kernel, const Append& call, const Tensor& rotated_q);
 // `params` has its views and its sizes.
 void plan_combine(Plan& plan, const Entry& kernel, CombineParams params, i64 entries, i64 columns);
+void plan_fill(Plan& plan, const Entry& kernel, const FillScoresParams& params);
 
 constexpr int kGroupRows = 64;  // of one of Hopper's warpgroups
 

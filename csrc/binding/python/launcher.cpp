@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <cstdlib>
+#include <numeric>
 
 #include "binding/plan/bias.h"
 #include "binding/python/calls.h"
@@ -17,8 +18,8 @@ Kernels kernels_of(const py::dict& loaded) {
     if (!loaded.contains(role)) return Entry{};
     return std::make_from_tuple<Entry>(loaded[role].cast<std::pair<std::shared_ptr<Kernel>, int>>());
   };
-  return {entry("main"),          entry("combine"), entry("lister"),     entry("prepare"),
-          entry("prepare_ahead"), entry("finish"),  entry("block_bias"), entry("fill_dbias")};
+  return {entry("main"),          entry("combine"), entry("lister"),     entry("order_offsets"), entry("prepare"),
+          entry("prepare_ahead"), entry("finish"),  entry("block_bias"), entry("fill_dbias"),    entry("sum_dbias")};
 }
 
 // What a call's tensors lie like, as far as kernels are compiled for it. These are fields of a Problem.
@@ -58,13 +59,13 @@ class Launcher::Call : public Supplier {
   bool conforms() const { return attention.conforms() && !record.tensor<"qv">(); }
 
   // Comes before planning.
-  void begin(Op op, const Tensor& dbias = {}) {
+  void begin(Op op, bool sums_dbias = false) {
     const Attention& call = attention;
     const bool has_qv = bool(record.tensor<"qv">());
     const bool aliased =
         op == Op::kForward && !has_qv && call.k.size(-1) > kNarrowHeadDim && are_leading_columns(call.v, call.k);
     launcher_.relocate(record);
-    layouts_ = Layouts(call, has_qv || aliased, op != Op::kJvp && blocks_bias(call, dbias, gpu));
+    layouts_ = Layouts(call, has_qv || aliased, op != Op::kJvp && blocks_bias(call, sums_dbias, gpu));
     if (aliased) record.tensor<"k">().drop_leading_columns(call.v.size(-1));
     fill_features(record, params_, [&](py::handle object) { return launcher_.read(object); });
     record.add_features(signature);
@@ -181,15 +182,16 @@ bool Launcher::backward(py::handle attention, py::handle given, bool as_it_is) {
   Call call(*this, attention);
   Record<Gradients> record(given);
   const Gradients gradients = gradients_of(record);
-  const bool sums_dbias = gradients.dbias && is_summed(call.attention, gradients.dbias);
+  // Atomic additions have no order, so a deterministic pass stores a term for each score.
+  const bool sums_dbias = gradients.dbias && is_broadcast(call.attention, gradients.dbias) && !gradients.deterministic;
   if (!as_it_is) {
     const auto rows = {&gradients.out, &gradients.dout, &gradients.dq, &gradients.dk, &gradients.dv};
-    if (!call.conforms() || (sums_dbias && gradients.deterministic) ||
+    if (!call.conforms() ||
         !std::ranges::all_of(rows, [](const Tensor* tensor) { return load_bytes(*tensor) == kCellBytes; }))
       return false;
   }
   relocate(record);
-  call.begin(Op::kBackward, gradients.dbias);
+  call.begin(Op::kBackward, sums_dbias);
   int slot = 0;
   for (const py::handle gradient : record.get<"dcaptured">())
     call.attention.params.captured[slot++ % Captured::kMaxTensors].gradient = read(gradient).pointer<float>();
@@ -253,6 +255,35 @@ void Launcher::combine(py::handle out_partial, py::handle lse_partial, py::handl
   Plan plan(gpu_);
   plan_combine(plan, helper(Key().add('c', whole.dtype, whole.size(-1)), "combine", out)->kernels.main, params,
                params.batch, whole.size(-1));
+  run(plan);
+}
+
+void Launcher::fill(py::handle given, float value, py::handle sums) {
+  const Tensor out = read(given), terms = read(sums);
+  const i64 elements = std::reduce(out.sizes, out.sizes + out.rank, i64{1}, std::multiplies());
+  Plan plan(gpu_);
+  plan_fill(plan, helper(Key().add('f', out.dtype), "fill", given)->kernels.main,
+            {.out = {.data = out.data, .column = 1},
+             .sums = {.data = terms.pointer<void>(), .column = 1},
+             .shape = {1, 1, 1, elements},
+             .copies = bool(terms),
+             .value = value});
+  run(plan);
+}
+
+void Launcher::refine_delta(py::handle given, py::handle magnified, py::handle dout, py::handle delta) {
+  const Tensor out = read(given);
+  const RefineDeltaParams params{.out = out.by_token(),
+                                 .magnified = read(magnified).by_token(),
+                                 .dout = read(dout).by_token(),
+                                 .delta = read(delta).by_query(),
+                                 .batch = int(out.size(-4)),
+                                 .queries = int(out.size(-3)),
+                                 .heads = int(out.size(-2)),
+                                 .columns = int(out.size(-1))};
+  Plan plan(gpu_);
+  plan.add_waves(helper(Key().add('d'), "refine_delta")->kernels.main, params,
+                 out.size(-4) * out.size(-3) * out.size(-2));
   run(plan);
 }
 

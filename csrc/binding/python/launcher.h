@@ -16,6 +16,8 @@ class Launcher {
   void jvp(py::handle attention, py::handle out, py::handle lse, py::handle tangents);
   bool append(py::handle call, py::handle rotated_q);
   void combine(py::handle out_partial, py::handle lse_partial, py::handle out, py::handle lse);
+  void fill(py::handle out, float value, py::handle sums);
+  void refine_delta(py::handle out, py::handle magnified, py::handle dout, py::handle delta);
   void sink_gradient(py::handle sink, py::handle lse, py::handle delta, py::handle dsink);
   void block_table(const std::vector<std::pair<py::handle, py::handle>>& lists, py::handle table);
 

@@ -74,6 +74,9 @@ Layout layout(const std::string& name) {
   if (name == "CombineParams") return layout_of<CombineParams>();
   if (name == "AppendParams") return layout_of<AppendParams>();
   if (name == "FillScoresParams") return layout_of<FillScoresParams>();
+  if (name == "SumScoresParams") return layout_of<SumScoresParams>();
+  if (name == "OrderOffsetsParams") return layout_of<OrderOffsetsParams>();
+  if (name == "RefineDeltaParams") return layout_of<RefineDeltaParams>();
   if (name == "BlockScoresParams") return layout_of<BlockScoresParams>();
   if (name == "SinkGradientParams") return layout_of<SinkGradientParams>();
   if (name == "BlockTableParams") return layout_of<BlockTableParams>();

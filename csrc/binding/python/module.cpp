@@ -46,6 +46,7 @@ void bind_arithmetic(py::module_& module) {
   module.attr("HELPER_THREADS") = kHelperThreads;
   module.attr("PREPARING_WAVES") = kPreparingWaves;
   module.attr("COMBINE_COLUMNS") = kCombineColumns;
+  module.attr("SUBNORMAL_GAIN") = kSubnormalGain;
   module.attr("SHORT_KEYS") = kShortKeys;
   module.attr("NARROW_HEAD_DIM") = kNarrowHeadDim;
   module.attr("MAX_SPLITS") = kMaxSplits;
@@ -95,6 +96,8 @@ void bind_calls(py::module_& module) {
       .def("jvp", &Launcher::jvp)
       .def("append", &Launcher::append)
       .def("combine", &Launcher::combine)
+      .def("fill", &Launcher::fill)
+      .def("refine_delta", &Launcher::refine_delta)
       .def("sink_gradient", &Launcher::sink_gradient)
       .def("block_table", &Launcher::block_table);
   module.def("forget_choices", [] { ++Launcher::generation; });

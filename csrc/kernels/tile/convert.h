@@ -45,7 +45,7 @@ DEVICE float to_float(T x) {
 
 template <class T>
 DEVICE T from_float(float x) {
-  if constexpr (kSame<T, float>)
+  if constexpr (kSame<T, float> || kSame<T, double>)
     return x;
   else if constexpr (sizeof(T) == 2)
     return {u16(pack<T>(x, 0))};

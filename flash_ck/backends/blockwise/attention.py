@@ -217,7 +217,8 @@ def _differentiate(span: Span, queries: slice, sums: Gradients) -> None:
     """Writes one query tile's dq and delta, and adds its share to dk, dv and dbias."""
     call, dtype = span.call, sums.lse.dtype
     dout = span.at_queries(sums.dout, queries).to(dtype)
-    delta = (dout * span.at_queries(sums.out, queries)).sum(-1)
+    out = _attend(span, queries, dtype, None)[0] if sums.fine_delta else span.at_queries(sums.out, queries)
+    delta = (dout * out).sum(-1)
     if sums.dlse is not None:
         delta -= span.at_scores(sums.dlse, queries)
     if sums.delta is not None:
@@ -255,7 +256,8 @@ def _differentiate(span: Span, queries: slice, sums: Gradients) -> None:
 def backward(call: Attention, gradients: Gradients) -> None:
     summed = {name: buffer for name in ("dk", "dv", "dbias") if (buffer := getattr(gradients, name)) is not None}
     wide: dict[str, Any] = {name: gradients.lse.new_zeros(buffer.shape) for name, buffer in summed.items()}
-    sums = gradients._replace(**wide)
+    dcaptured = [x if x is None else gradients.lse.new_zeros(x.shape) for x in gradients.dcaptured]
+    sums = gradients._replace(**wide, dcaptured=dcaptured)
     gradients.dq.zero_()
     if gradients.delta is not None:
         gradients.delta.zero_()
@@ -265,3 +267,6 @@ def backward(call: Attention, gradients: Gradients) -> None:
                 _differentiate(span, queries, sums)
     for name, buffer in summed.items():
         buffer.copy_(wide[name])
+    for buffer, total in zip(gradients.dcaptured, dcaptured, strict=True):
+        if buffer is not None and total is not None:
+            buffer.copy_(total)

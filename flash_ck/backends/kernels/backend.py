@@ -33,11 +33,29 @@ class Kernels:
         conform.copy_back(out, written)
 
     def backward(self, call: Attention, gradients: Gradients) -> None:
-        if gradients.deterministic and call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
-            # Offsets that are out of order could leave a block waiting for one that does not exist.
-            call = call._replace(
-                cu_seqlens_q=call.cu_seqlens_q.cummax(0).values, cu_seqlens_k=call.cu_seqlens_k.cummax(0).values
-            )
+        if gradients.dcaptured:
+            self._backward_with_captured(call, gradients)
+        else:
+            self._backward(call, gradients)
+        if gradients.fine_delta and gradients.delta is not None:
+            gain, magnified = gradients.delta.new_empty(()), gradients.out.new_empty(gradients.out.shape)
+            self._launcher.fill(gain, _C.SUBNORMAL_GAIN, None)
+            self.forward(call._replace(v_descale=gain, max_logits=False), magnified, None, None)
+            self._launcher.refine_delta(gradients.out, magnified, gradients.dout, gradients.delta)
+
+    def _backward_with_captured(self, call: Attention, gradients: Gradients) -> None:
+        """The kernels add to fp32 sums."""
+        buffers = gradients.dcaptured
+        sums = [x if x is None or x.dtype == torch.float32 else gradients.lse.new_empty(x.shape) for x in buffers]
+        for each in sums:
+            if each is not None:
+                self._launcher.fill(each, 0, None)
+        self._backward(call, gradients._replace(dcaptured=sums))
+        for buffer, each in zip(buffers, sums, strict=True):
+            if buffer is not None and buffer is not each:
+                self._launcher.fill(buffer, 0, each)
+
+    def _backward(self, call: Attention, gradients: Gradients) -> None:
         if self._launcher.backward(call, gradients, False):
             return
         if _has_no_sequences(call) or not gradients.lse.numel():
@@ -46,21 +64,17 @@ class Kernels:
         conform.check_dtype(call.q, self.device.target)
         call = conform.attention(call, forward=False)
         head_dim, value_dim = call.q.size(-1), call.v.size(-1)
-        call, dbias = _bias_gradient_buffer(call, gradients)
         written = gradients._replace(
             out=conform.readable(gradients.out, value_dim),
             dout=conform.readable(gradients.dout, value_dim),
             dq=conform.writable(gradients.dq, head_dim),
             dk=conform.writable(gradients.dk, head_dim),
             dv=conform.writable(gradients.dv, value_dim),
-            dbias=dbias,
         )
         self._launcher.backward(call, written, True)
         conform.copy_back(gradients.dq, written.dq)
         conform.copy_back(gradients.dk, written.dk)
         conform.copy_back(gradients.dv, written.dv)
-        if gradients.dbias is not None and dbias is not None and dbias is not gradients.dbias:
-            gradients.dbias.copy_(dbias.sum_to_size(gradients.dbias.shape))
 
     def jvp(self, call: Attention, out: Tensor, lse: Tensor, tangents: Tangents) -> None:
         if _has_no_sequences(call) or not out.numel():
@@ -110,17 +124,3 @@ def _fill_as_dead(out: Tensor, lse: Tensor | None) -> None:
 
 def _has_no_sequences(call: Attention) -> bool:
     return call.cu_seqlens_q is not None and call.cu_seqlens_q.numel() == 1
-
-
-def _scores_shape(call: Attention) -> tuple[int, ...]:
-    """That of a bias with an element for every score."""
-    *batch, queries, heads, _ = call.q.shape
-    return *batch, heads, queries, call.k.size(1) if batch else call.max_seqlen_k
-
-
-def _bias_gradient_buffer(call: Attention, gradients: Gradients) -> tuple[Attention, Tensor | None]:
-    """Atomic additions have no order, so in a deterministic pass each score gets an element, to be summed later."""
-    full = _scores_shape(call)
-    if call.bias is None or gradients.dbias is None or call.bias.shape == full or not gradients.deterministic:
-        return call, gradients.dbias
-    return call._replace(bias=call.bias.expand(full)), call.bias.new_empty(full)

@@ -126,6 +126,12 @@ class Catalogue:
     def combine(self, out: Tensor) -> Loaded:
         return self._load("the merging of partial results", main=helpers.combine(dtype_name(out.dtype), out.size(-1)))
 
+    def fill(self, out: Tensor) -> Loaded:
+        return self._load("a gradient's sums", main=helpers.fill_scores(dtype_name(out.dtype)))
+
+    def refine_delta(self) -> Loaded:
+        return self._load("a sink's gradient in fp16", main=helpers.refine_delta())
+
     def sink_gradient(self, sink: Tensor) -> Loaded:
         return self._load("a sink's gradient", main=helpers.sink_gradient(dtype_name(sink.dtype)))
 

@@ -121,6 +121,23 @@ def fill_scores(dtype: object) -> Kernel:
     )
 
 
+def sum_scores(dtype: object) -> Kernel:
+    header = "pipelines/fill_scores.h"
+    return instantiate(
+        "SumScores", header, threads=THREADS, params="SumScoresParams", types={"Element": dtype}, values={}
+    )
+
+
+def order_offsets() -> Kernel:
+    header = "pipelines/order_offsets.h"
+    return instantiate("OrderOffsets", header, threads=THREADS, params="OrderOffsetsParams", types={}, values={})
+
+
+def refine_delta() -> Kernel:
+    header = "pipelines/refine_delta.h"
+    return instantiate("RefineDelta", header, threads=THREADS, params="RefineDeltaParams", types={}, values={})
+
+
 def block_scores(dtype: object, block_size: int) -> Kernel:
     return instantiate(
         "BlockScores",

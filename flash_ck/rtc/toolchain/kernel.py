@@ -13,6 +13,7 @@ from flash_ck.rtc.toolchain.targets import find_target
 
 _CPP_TYPES: dict[object, str] = {
     None: "None",
+    "float64": "double",
     "float32": "float",
     "tf32": "tf32",
     "float16": "f16",
