@@ -179,6 +179,14 @@ def test_a_decode_leaves_stages_idle(hopper, device, attend):
     verify(hopper, q, k, v + 1, attend, train=(), seqused_k=hopper.index([400, 1, 0, 65, 399, 128, 200, 330]))
 
 
+@pytest.mark.parametrize("attend", [layouts.cached, layouts.paged])
+def test_a_full_round_of_decodes_from_fp8_leaves_a_stage_idle(hopper, device, attend):
+    device.units = 1
+    q, k, v = hopper.qkv(8, 1, 400, 4, 1)
+    k, v = (x.to(torch.float8_e4m3fn) for x in (k, v + 1))
+    verify(hopper, q, k, v, attend, train=(), seqused_k=hopper.index([400, 1, 0, 65, 399, 32, 200, 33]))
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_heads_go_in_narrow_sweeps_and_then_a_wide_one(hopper, device, causal):
     device.units = 4

@@ -154,7 +154,7 @@ struct AttentionParams {
 
   Progress prepared, summed;  // of a backward pass's first kernel and its main one, where the next overlaps them
   int dbias_copy_mask;        // a batch entry adds to the copy of `dbias` that these bits of its index give
-  int idle_stages;            // of Hopper's for keys and values: so many are not filled ahead
+  int idle_stages;            // of a decode's for keys and values: so many are not filled ahead
   int stages_gradients;       // 0 or 1: whether Hopper has tensor maps of dk and dv, in boxes of kStoredRows
 
   Results whole;  // optional: the call's own, for when `splits_if_alike` is 1 and so there is nothing to merge

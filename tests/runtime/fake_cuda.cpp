@@ -15,6 +15,7 @@ extern "C" {
 struct {
   long long context, blocks, shared_bytes, stream, first_int;
 } last_launch;
+void (*on_launch)(const void* params);
 
 int cuInit(unsigned) { return 0; }
 int cuGetErrorName(int, const char** name) { return *name = "FAKE_ERROR", 0; }
@@ -64,6 +65,7 @@ int cuLaunchKernel(std::intptr_t function, unsigned blocks, unsigned, unsigned, 
                    int shared_bytes, long long stream, void** arguments, void**) {
   if (function != context || threads > 1024 || shared_bytes > shared_limit) return kInvalidValue;
   last_launch = {context, blocks, shared_bytes, stream, *static_cast<int*>(arguments[0])};
+  if (on_launch) on_launch(arguments[0]);
   return 0;
 }
 }

@@ -98,6 +98,15 @@ class ForwardPlanner {
     return block_bytes * idle <= kUnsplitBytes;
   }
 
+  // Splits that only ragged lengths would need may take a twentieth of the memory that the keys and values do. MLA's
+  // many heads would get none that way.
+  i64 affordable_splits(const Tiles& solution, i64 tiles, i64 keys) const {
+    if (solution.head_dim > kNarrowHeadDim) return kMaxSplits;
+    const i64 rows = tiles * solution.packed_heads * std::clamp<i64>(call_.longest_q(), 1, solution.queries);
+    const double cache_bytes = 1.0 * sizes_.batch * sizes_.kv_heads * keys * call_.key_bytes();
+    return std::min<double>(cache_bytes / 20 / (4.0 * rows * (outputs_.out.size(-1) + 2)), kMaxSplits);
+  }
+
   void split(const Tiles& solution, i64 slots, bool one_tile) {
     AttentionParams& params = call_.params;
     if (!one_tile) slots = std::min(slots, sizes_.batch * ceil_div(call_.longest_q(), solution.queries));
@@ -106,8 +115,12 @@ class ForwardPlanner {
     if (solution.persistent && solution.few_queries && is_too_small_to_split(keys * call_.key_bytes(), tiles)) keys = 0;
     const bool ragged =
         sizes_.batch > 1 && !call_.indices && (call_.seqused_k || call_.cu_seqlens_k || call_.leftpad_k);
-    params.splits = choose_splits(solution, tiles, keys, units_, ragged);
     const int if_alike = choose_splits(solution, tiles, keys, units_, false);
+    params.splits = if_alike;
+    if (ragged) {
+      const i64 wanted = choose_splits(solution, tiles, keys, units_, true);
+      params.splits = std::max<i64>(std::min(wanted, affordable_splits(solution, tiles, keys)), if_alike);
+    }
     if (if_alike < params.splits && call_.seqused_k && !call_.leftpad_k) params.splits_if_alike = if_alike;
   }
 

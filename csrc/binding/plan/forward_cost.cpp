@@ -14,6 +14,8 @@ constexpr double kItemKeys = 128;              // starting an item and storing i
 constexpr double kMergeKeys = 400;             // and so does merging the splits
 constexpr double kMemoryShare = 0.92;          // of its bandwidth, that the memory reaches
 constexpr double kMemoryClocks = 1750;         // that a load takes, once the memory is busy
+// Of a round of blocks that stream by waves. More ask for more than the memory is quickest with, and merge later.
+constexpr double kBusyShare = 0.75;
 
 // That a tile of so many rows takes for each key.
 double key_clocks(const Tiles& solution, int rows) {
@@ -34,6 +36,11 @@ i64 live_items(const AttentionParams& params, i64 items) {
 
 bool streams_by_tma(const Tiles& solution) {
   return solution.persistent && solution.few_queries && solution.head_dim <= kNarrowHeadDim;
+}
+
+// Whether its blocks are many and small, and each has two tiles in flight, as those for an fp8 cache do.
+bool streams_by_waves(const Tiles& solution) {
+  return solution.few_queries && solution.resident_blocks >= 8 && solution.stages > 2;
 }
 
 }  // namespace
@@ -78,19 +85,15 @@ int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ra
   if (!solution.few_queries) return std::clamp<i64>(std::min(one_round / tiles, keys / 512), 1, kMaxSplits);
   // Few queries are bound by memory, and fastest as one round of blocks, which need no combining if unsplit. But a few
   // blocks cannot draw the whole bandwidth, so where some would end late, it takes several rounds of short ones.
-  i64 splits = std::max<i64>(std::min(one_round / tiles, keys / 128), 1);
+  i64 splits = std::clamp<i64>(std::min(one_round / tiles, keys / 128), 1, kMaxSplits);
+  if (!ragged && streams_by_waves(solution) && tiles <= one_round) return std::max<int>(splits * kBusyShare, 1);
   const double enough = solution.resident_blocks == 1 ? 0.8 : 0.7;  // of a round, to draw it
   const bool ends_thin = tiles * splits < enough * one_round * ceil_div(tiles * splits, one_round);
   if (ragged || ends_thin) {
     const int rounds = solution.resident_blocks == 1 && !ends_thin ? 2 : 4;
     splits = std::max(splits, std::min(rounds * one_round / tiles, keys / 512));
   }
-  splits = std::min<i64>(splits, kMaxSplits);
-  // So many blocks, each with two tiles in flight, ask for more than the memory is quickest with. Fewer also merge
-  // sooner.
-  if (!ragged && solution.resident_blocks >= 8 && solution.stages > 2 && tiles * splits <= one_round)
-    splits -= splits / 4;
-  return splits;
+  return std::min<i64>(splits, kMaxSplits);
 }
 
 // Where memory is the limit there are units to spare, and whole rounds of items are 1% quicker.
@@ -104,6 +107,8 @@ int choose_units(const Attention& call, const Tiles& solution, i64 items, int un
 // The memory is quickest with twice the loads in flight that would just keep it busy. More cost 3%, and 15% where the
 // blocks are few. With pages, one stage more timed better.
 int choose_idle_stages(const Attention& call, const Tiles& solution, i64 items, const Gpu& gpu) {
+  if (streams_by_waves(solution))
+    return live_items(call.params, items) > kBusyShare * gpu.units * solution.resident_blocks;
   if (!streams_by_tma(solution) || items == 0 || gpu.bytes_per_clock == 0) return 0;
   // Tiles that share a KV head ask the memory once between them.
   const i64 head_tiles = call.cu_seqlens_q ? 1 : ceil_div(call.longest_q(), solution.queries);

@@ -20,6 +20,7 @@ using Vector = T __attribute__((ext_vector_type(kSize)));
 
 DEVICE void pdl_wait() {}
 DEVICE void pdl_trigger() {}
+DEVICE void prefetch_to_l2(const void*) {}
 
 #define FLASH_CK_KERNEL(name, Kernel)                                                                \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(Kernel::kThreads, Kernel::kThreads), \
@@ -59,6 +60,13 @@ DEVICE void pdl_trigger() {
 template <class Kernel>
 constexpr bool kTriggersLate = requires { Kernel::kTriggersLate; };
 
+// All writes go through the L2, so this is safe before the wait, even of what the last kernel has yet to write.
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+template <class Kernel>
+DEVICE void warm_up(const typename Kernel::Params& params) {
+  if constexpr (requires { Kernel::warm_up(params); }) Kernel::warm_up(params);
+}
+
 // Shared memory past 48 KiB must be asked for at launch, so the host reads its size from the binary.
 #define FLASH_CK_KERNEL(name, Kernel)                                                                  \
   extern "C" {                                                                                         \
@@ -67,6 +75,7 @@ constexpr bool kTriggersLate = requires { Kernel::kTriggersLate; };
   extern "C" __global__ __launch_bounds__(                                                             \
       Kernel::kThreads, Kernel::kOccupancy) void name(const __grid_constant__ Kernel::Params params) { \
     extern __shared__ __align__(1024) char shared[];                                                   \
+    warm_up<Kernel>(params);                                                                           \
     if (!flash_ck::overlaps_last_launch(params)) pdl_wait();                                           \
     if (!kTriggersLate<Kernel>) pdl_trigger();                                                         \
     Kernel::run(params, *reinterpret_cast<Kernel::Shared*>(shared));                                   \

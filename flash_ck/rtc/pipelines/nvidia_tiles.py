@@ -37,7 +37,7 @@ AMPERE = Tables(
     forward=(
         tier(
             64,
-            _decode_fp8(keys=32, occupancy=8),
+            _decode_fp8(keys=32, stages=3, occupancy=8),
             _decode_fp8(keys=64, occupancy=12),
             _decode_reworked(keys=32),
             _decode(keys=64),

@@ -45,7 +45,8 @@ class KeyPieces {
   // For a barrier that already expects it.
   template <int kValuePanels = 0, class Tile>
   DEVICE void load(Tile& tile, Barrier& full, const TensorMap& map, Piece piece) const {
-    // A branch for each piece would take longer than TMA does.
+    // A branch for each piece would take longer than TMA does. But each one held takes two of the producer's few
+    // registers; five are a tile of 80 keys in pages of 16.
     constexpr int kPieces = kKeys / kPieceKeys, kTogether = min(kPieces, 5);
     UNROLL
     for (int first = 0; first < kPieces; first += kTogether) {

@@ -21,6 +21,8 @@ struct PortableForward {
   // Tiles in flight. Registers hold one, and an asynchronous copy needs a stage to land in.
   static constexpr int kAhead = Config::kOnDemand ? 0 : Config::kAsync ? kStages - 1 : 1;
   static_assert(!Config::kAsync || kAhead >= 1);
+  // Only where a head's row is half of a cache line did it pay to leave a stage idle.
+  static constexpr bool kMayIdle = Config::kWidensLate && kAhead > 1 && kDepth <= 64;
   // A lone wave decodes as fast as it keeps loads in flight, so it refills each register as soon as that is free.
   // Pieces are waited for at once, to be put together.
   static constexpr bool kRefills = Config::kLooksAhead && min(Config::kKeyLoadBytes, Config::kValueLoadBytes) == 16;
@@ -61,7 +63,9 @@ struct PortableForward {
   class Stream {
    public:
     DEVICE Stream(const Params& params, const Work& work, Shared& shared)
-        : work_(work), shared_(shared), stream_(params, work) {}
+        : work_(work), shared_(shared), stream_(params, work), idles_(kMayIdle && params.idle_stages) {}
+
+    DEVICE int ahead() const { return kAhead - idles_; }
 
     DEVICE void fetch(int step, int stage) {
       if (kAhead == 0 || step >= work_.walk.steps.begin)
@@ -73,7 +77,7 @@ struct PortableForward {
     DEVICE void commit(int stage) {
       stream_.commit_keys(shared_.keys[stage]);
       stream_.commit_values(shared_.values(stage));
-      if constexpr (Config::kAsync) async_wait<kAhead - 1>();
+      if constexpr (Config::kAsync) idles_ ? async_wait<kAhead - 1 - kMayIdle>() : async_wait<kAhead - 1>();
     }
 
     // Commits a tile and fetches the next, whose pages are known by now.
@@ -104,6 +108,7 @@ struct PortableForward {
     const Work& work_;
     Shared& shared_;
     KeyStream<Config> stream_;
+    bool idles_;
     typename KeyStream<Config>::Pages next_pages_;
     static_assert(kAhead <= 1 || !KeyStream<Config>::kStaged, "registers hold one tile");
   };
@@ -127,7 +132,9 @@ struct PortableForward {
     const int last = work.walk.steps.end - 1;
     Stream stream(params, work, shared);
     UNROLL
-    for (int i = 0; i < kAhead; ++i) stream.fetch(last - i, i);
+    for (int i = 0; i < kAhead; ++i) {
+      if (i < stream.ahead()) stream.fetch(last - i, i);
+    }
     if constexpr (Config::kWidensLate) queries.convert();
     Rows::wait_for_bias();
     if constexpr (kEarlyBias) rows.fetch_next_bias(own.end);
@@ -142,7 +149,7 @@ struct PortableForward {
       else
         stream.commit(stage);
       block_sync();
-      if constexpr (kAhead > 0 && !kRefills) stream.fetch(step - kAhead, (stage + u32(kAhead)) % kStages);
+      if constexpr (kAhead > 0 && !kRefills) stream.fetch(step - stream.ahead(), u32(stage + stream.ahead()) % kStages);
 
       if (kTakesTurns || own.contains(step)) {
         rows.begin(step, !kEarlyBias);
@@ -164,6 +171,17 @@ struct PortableForward {
       }
       if constexpr (kStages == 1) block_sync();
     }
+  }
+
+  // A decode reads its length and then its descales before any key, and by now both have left the L2.
+  static DEVICE void warm_up(const Params& params) {
+    const u32 entry = block_index() * kWaveSize + lane_index();
+    if (!Config::kFewQueries || entry >= u32(params.batch)) return;
+    if (params.keys.used) prefetch_to_l2(params.keys.used + entry);
+    auto prefetch = [&](const View& descale) {
+      if (Config::kDescale && descale.data) prefetch_to_l2(locate<const float>(descale, entry, 0));
+    };
+    prefetch(params.q_descale), prefetch(params.k_descale), prefetch(params.v_descale);
   }
 
   static DEVICE void run(const Params& params, Shared& shared) {

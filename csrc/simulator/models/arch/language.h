@@ -20,6 +20,7 @@ struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {
 
 inline void pdl_wait() {}
 inline void pdl_trigger() {}
+inline void prefetch_to_l2(const void*) {}
 
 #define FLASH_CK_KERNEL(name, Kernel)                                                                                  \
   extern "C" __attribute__((visibility("default"))) const char* flash_ck_simulate(const void* params, unsigned blocks, \
