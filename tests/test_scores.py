@@ -74,9 +74,9 @@ def test_broadcast_bias_gradient_is_deterministic_on_request(backend, qkv, shape
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("shape", [(2, 1, 600), (2, 1, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 1, 1104), (2, 1, 1)], ids=str)
 def test_deterministic_sums_of_rows_that_take_several_waves(backend, shape):
-    q, k, v = backend.qkv(3, 21, 600, 2, 1)
+    q, k, v = backend.qkv(3, 21, 1104, 2, 1)
     options = {"bias": backend.randn(*shape, dtype=torch.float32), "learnable_sink": backend.rand(2) + 6}
     verify(backend, q, k, v + 1, dout=torch.rand_like(q), deterministic=True, **options)
 

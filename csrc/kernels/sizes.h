@@ -47,8 +47,8 @@ constexpr int log2_combine_lanes(int splits) {          // of the threads that s
   while (kCombineSplits << log2 < splits) ++log2;
   return log2;
 }
-constexpr int kSummedColumns = 8;  // of the splits of dk or dv, likewise
-constexpr int kFilledColumns = 8;  // of a row of scores, likewise; a wave's are a run
+constexpr int kSummedColumns = 8;   // of the splits of dk or dv, likewise
+constexpr int kFilledColumns = 16;  // of a row of scores, likewise; a wave's are a run
 constexpr i64 rows_of(const ScoreShape& shape) { return i64(shape.batch) * shape.heads * shape.queries; }
 constexpr i64 row_runs(i64 keys, int wave_size) { return (keys - 1) / (kFilledColumns * wave_size) + 1; }
 constexpr int kSubnormalGain = 1 << 14;  // makes fp16's smallest normal number 1
