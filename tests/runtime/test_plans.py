@@ -49,8 +49,8 @@ def test_the_more_blocks_decode_the_more_stages_are_idle(launches):
     assert few < many
 
 
-@pytest.mark.parametrize(("batch", "splits", "idle"), [(16, 6, 0), (64, 1, 0), (80, 1, 0), (128, 1, 1)])
-def test_an_fp8_cache_keeps_three_quarters_of_a_round_in_flight(launches, batch, splits, idle):
+@pytest.mark.parametrize(("batch", "splits", "idle"), [(16, 6, 0), (64, 2, 1), (80, 1, 0), (128, 1, 1)])
+def test_an_fp8_cache_idles_a_stage_past_three_quarters_of_a_round(launches, batch, splits, idle):
     decode(batch, 1, 8192, 64, 64, torch.float8_e4m3fn)
     assert (field(launches[0], "splits_if_alike"), field(launches[0], "idle_stages")) == (splits, idle)
 

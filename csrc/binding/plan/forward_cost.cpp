@@ -16,6 +16,7 @@ constexpr double kMemoryShare = 0.92;          // of its bandwidth, that the mem
 constexpr double kMemoryClocks = 1750;         // that a load takes, once the memory is busy
 // Of a round of blocks that stream by waves. More ask for more than the memory is quickest with, and merge later.
 constexpr double kBusyShare = 0.75;
+constexpr double kRaggedRounds = 2.25;  // of those blocks: four were up to a tenth slower, and one up to a third
 
 // That a tile of so many rows takes for each key.
 double key_clocks(const Tiles& solution, int rows) {
@@ -85,15 +86,17 @@ int choose_splits(const Tiles& solution, i64 tiles, i64 keys, int units, bool ra
   if (!solution.few_queries) return std::clamp<i64>(std::min(one_round / tiles, keys / 512), 1, kMaxSplits);
   // Few queries are bound by memory, and fastest as one round of blocks, which need no combining if unsplit. But a few
   // blocks cannot draw the whole bandwidth, so where some would end late, it takes several rounds of short ones.
-  i64 splits = std::clamp<i64>(std::min(one_round / tiles, keys / 128), 1, kMaxSplits);
-  if (!ragged && streams_by_waves(solution) && tiles <= one_round) return std::max<int>(splits * kBusyShare, 1);
+  const int splits = std::clamp<i64>(std::min(one_round / tiles, keys / 128), 1, kMaxSplits);
+  auto in_rounds = [&](double rounds) {
+    return std::clamp<i64>(std::min<i64>(rounds * one_round / tiles, keys / 512), splits, kMaxSplits);
+  };
+  if (streams_by_waves(solution)) {
+    if (ragged) return in_rounds(kRaggedRounds);
+    if (tiles <= one_round) return std::ceil(splits * kBusyShare);
+  }
   const double enough = solution.resident_blocks == 1 ? 0.8 : 0.7;  // of a round, to draw it
   const bool ends_thin = tiles * splits < enough * one_round * ceil_div(tiles * splits, one_round);
-  if (ragged || ends_thin) {
-    const int rounds = solution.resident_blocks == 1 && !ends_thin ? 2 : 4;
-    splits = std::max(splits, std::min(rounds * one_round / tiles, keys / 512));
-  }
-  return std::min<i64>(splits, kMaxSplits);
+  return !ragged && !ends_thin ? splits : in_rounds(solution.resident_blocks == 1 && !ends_thin ? 2 : 4);
 }
 
 // Where memory is the limit there are units to spare, and whole rounds of items are 1% quicker.
