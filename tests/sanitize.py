@@ -5,6 +5,9 @@
     compute-sanitizer --tool memcheck --error-exitcode 1 python -m tests.sanitize
     compute-sanitizer --tool racecheck --error-exitcode 1 python -m tests.sanitize --pipeline portable
 
+Racecheck is for the portable pipeline alone. On Hopper one lane arrives at a barrier for its whole wave, and the tool
+then reports the other lanes' reads.
+
 Each tensor and each workspace is an allocation of its own, with no slack to hide an overrun. Inputs are made on
 the host, so the GPU runs little but our kernels. Whether the results are right is for the other tests to say.
 """

@@ -19,6 +19,11 @@ def _terms(exact, ds, dv, dlse):
     return of_out.sqrt().transpose(1, 2), of_lse
 
 
+def _unexpanded(x):
+    """torch lays a tangent out like its primal, which it cannot if that is expanded."""
+    return x.contiguous() if 0 in x.stride() else x
+
+
 def verify_jvp(backend, q, k, v, attend=layouts.dense, *, carry=TRAINABLE, train=(), through_lse=False, **options):
     """`verify` of the results that come with tangents on the inputs that `carry` names; and then of their tangents.
 
@@ -30,8 +35,9 @@ def verify_jvp(backend, q, k, v, attend=layouts.dense, *, carry=TRAINABLE, train
     given = {name: with_nan(x, live[name]) if name in live else x for name, x in given.items()}
 
     def with_tangents(function, arguments, cast=lambda x: x):
+        primals = {name: cast(_unexpanded(arguments[name])) for name in given}
         with forward_ad.dual_level():
-            duals = {name: forward_ad.make_dual(cast(arguments[name]), cast(x)) for name, x in given.items()}
+            duals = {name: forward_ad.make_dual(primals[name], cast(x)) for name, x in given.items()}
             results, tangents = zip(*map(forward_ad.unpack_dual, function(**arguments | duals)[:2]), strict=True)
         # The reference's LSE has none if only v does.
         return results, [torch.zeros_like(x) if dx is None else dx for x, dx in zip(results, tangents, strict=True)]
