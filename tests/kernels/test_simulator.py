@@ -20,7 +20,7 @@ from tests.toolchains import missing, require_program
 FORWARD, BACKWARD, BACKWARD_TILES = "portable/forward.h", "portable/backward.h", "backward_tiles.h"
 FAULTS = {
     "no barrier after a tile is read": ("gfx942", FORWARD, "if constexpr (kStages == 1) block_sync();"),
-    "no wait for a load into LDS": ("gfx950", FORWARD, "if constexpr (Config::kAsync) async_wait<kAhead - 1>();"),
+    "no wait for a load into LDS": ("gfx950", FORWARD, "async_wait<kAhead - 1>()", "void()"),
     "no barrier before dS is read": ("gfx1100", BACKWARD, "block_sync();", "", "if constexpr (kSlices > 1) {"),
     "no wait for cp.async": ("sm_80", BACKWARD_TILES, "if constexpr (Config::kAsync) async_wait<0>();"),
     "no wait for the next stage": ("gfx950", "cdna/forward.h", "async_wait<0>()", "", "void fetch() {"),
