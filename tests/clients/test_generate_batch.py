@@ -9,7 +9,7 @@ import flash_ck
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
-from transformers.generation.continuous_batching import model_runner  # noqa: E402
+from transformers.generation.continuous_batching import input_outputs, model_runner  # noqa: E402
 
 from flash_ck.integrations._transformers import paged  # noqa: E402
 from tests.clients import architectures, models  # noqa: E402
@@ -111,3 +111,24 @@ def test_on_a_gpu(name, page):
     generated, logprobs = serve(ours, use_cuda_graph=graphs, **{PAGE_SIZE: page})
     plain, exact = (logprobs_of(model, generated) for model in eager)
     assert (logprobs - exact).norm() <= 2 * (plain - exact).norm()
+
+
+@pytest.mark.gpu
+def test_no_step_starts_before_its_buffers_are_cleared(monkeypatch):
+    clear, compute = input_outputs.ContinuousBatchingIOs._reset_static_tensors, model_runner.ModelRunner.compute_batch
+    cleared, were_ready = torch.cuda.Event(), []
+
+    def clear_slowly(buffers, *arguments, **options):
+        clear(buffers, *arguments, **options)
+        if buffers.device.type == "cuda":
+            torch.cuda._sleep(10**9)  # clocks
+            cleared.record()
+
+    def note_and_compute(*arguments, **options):
+        were_ready.append(cleared.query())
+        return compute(*arguments, **options)
+
+    monkeypatch.setattr(input_outputs.ContinuousBatchingIOs, "_reset_static_tensors", clear_slowly)
+    monkeypatch.setattr(model_runner.ModelRunner, "compute_batch", note_and_compute)
+    serve(models.build(models.CONFIGS["gemma2"](), "ck", torch.bfloat16, "cuda"), use_async_batching=True)
+    assert were_ready and all(were_ready)

@@ -39,6 +39,13 @@ def _leaves_update_to_attention(
     return key_states, value_states
 
 
+def _waits_for_its_buffers(original: Callable[..., None], processor: Any, *args: Any, **kwargs: Any) -> None:
+    """transformers 5.17 clears them on one stream, and fills them on another. A busy GPU may do the clearing last."""
+    original(processor, *args, **kwargs)
+    if _is_ours(processor.config) and processor.model_device.type == "cuda":
+        torch.cuda.current_stream(processor.model_device).synchronize()
+
+
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Each release has only some of these names."""
     if (original := getattr(owner, name, None)) is not None:
@@ -58,6 +65,8 @@ def install() -> None:
         _wrap(module, "is_flash_attention_requested", _counts_as_flash)
     for name in ("ensure_decode_fast_path_is_available", "ensure_block_table_is_available"):
         _wrap(initialization, name, _keeps_block_table)
+    for name in ("__init__", "reset"):
+        _wrap(continuous_api.ContinuousBatchProcessor, name, _waits_for_its_buffers)
     if "kwargs" in inspect.signature(cache.PagedAttentionCache.update).parameters:  # else attention always called it
         _wrap(cache.PagedAttentionCache, "update", _leaves_update_to_attention)
 
