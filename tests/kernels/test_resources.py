@@ -10,6 +10,7 @@ from flash_ck.rtc import Binary, Problem, Solution
 from flash_ck.rtc.pipelines import helpers
 from flash_ck.rtc.toolchain.build import compile_kernel
 from flash_ck.rtc.toolchain.targets import find_target
+from tests.kernels.hoists import unsafe_hoists
 from tests.kernels.sample import AMD_TARGETS, IN_CI, spread
 from tests.toolchains import require_compiler, require_program, use_amd_compiler
 
@@ -129,9 +130,7 @@ def test_gfx11_has_no_dual_instructions(monkeypatch, tmp_path, compiler):
     assert "v_wmma_" in gfx11 and "v_dual_" not in gfx11 and "v_dual_" in gfx12
 
 
-@pytest.mark.parametrize("target", spread(AMD_TARGETS, default=1, ci=5))
-def test_amd_helper_kernels_need_no_scratch(target):
-    require_compiler(target)
+def small_kernels(target):
     append = helpers.append(
         dtype="bfloat16",
         cache_dtype="float8_e4m3fn",
@@ -144,8 +143,28 @@ def test_amd_helper_kernels_need_no_scratch(target):
     prepare, _, finish = default_solution(target, "bwd", (128, 128)).kernels
     others = helpers.combine("bfloat16", 128), helpers.random_bytes(), helpers.block_scores("bfloat16", 16)
     sums = helpers.fill_scores("float64"), helpers.sum_scores("bfloat16"), helpers.sink_gradient("bfloat16")
-    for kernel in (prepare, finish, append, *others, *sums, helpers.order_offsets(), helpers.refine_delta()):
+    return prepare, finish, append, *others, *sums, helpers.order_offsets(), helpers.refine_delta()
+
+
+@pytest.mark.parametrize("target", spread(AMD_TARGETS, default=1, ci=5))
+def test_amd_helper_kernels_need_no_scratch(target):
+    require_compiler(target)
+    for kernel in small_kernels(target):
         assert compile_kernel(kernel.source, target).scratch_bytes == 0, kernel.name
+
+
+@pytest.mark.parametrize("target", spread(["gfx942", "gfx1201"], default=1, ci=2))
+def test_llvm_hoists_nothing_unsafely(target):
+    require_compiler(target)
+    main = (default_solution(*case)._kernel for case in spread(cases([target]), default=1, ci=6))
+    for kernel in (*small_kernels(target), *main):
+        assert not unsafe_hoists(kernel.source, target), kernel.name
+
+
+def test_an_unsafe_hoist_is_found():
+    """Should this fail, the compiler has been mended or the search has gone blind."""
+    source = '#include "arch/workarounds.h"\n#define unhoisted\n' + helpers.combine("bfloat16", 64).source
+    assert unsafe_hoists(source, "gfx942")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 // Merges the results of attention over disjoint sets of keys, by their LSEs.
 #pragma once
 
+#include "arch/workarounds.h"
 #include "attention/schedule.h"
 #include "attention/softmax.h"
 
@@ -34,7 +35,7 @@ struct Combine {
   // Two splits are the commonest, and have the most rows.
   static DEVICE void run(const Params& params, Shared&) {
     const bool alike = params.keys.used && lengths_are_alike(params.keys, params.key_batch);
-    const int splits = alike ? params.splits_if_alike : params.splits;
+    const int splits = alike ? params.splits_if_alike : unhoisted(params.splits);
     if (splits > 2)
       merge<kCombineSplits>(params, splits, log2_combine_lanes(splits));
     else if (splits > 0)
