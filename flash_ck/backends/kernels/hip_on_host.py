@@ -50,7 +50,7 @@ class _Lending:
 
     def _allocate(self, size: int) -> Tensor:
         """On pages of its own, which nothing else can have lent."""
-        workspace = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+        workspace = torch.frombuffer(mmap.mmap(-1, max(size, 1)), dtype=torch.uint8)
         self._lend([workspace])
         return workspace
 
