@@ -34,9 +34,7 @@ class Gradients(NamedTuple):
     dbias: Tensor | None  # the shape and dtype of the bias
     delta: Tensor | None  # like one LSE: receives sum(dout * out) - dlse, and 0 at dead tokens
     deterministic: bool
-    fine_delta: bool = (
-        False  # whether `delta` is to make up for the bits that an fp16 `out` lacks where it is subnormal
-    )
+    fine_delta: bool = False  # whether `delta` is to make up for the bits that a subnormal fp16 `out` lacks
     # If the mods ask for gradients: for each captured tensor None, or a contiguous buffer of its shape and dtype.
     dcaptured: Sequence[Tensor | None] = ()
 
