@@ -9,6 +9,8 @@
 
 namespace flash_ck::binding {
 
+constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
 struct Gpu {
   int units;  // compute units, or multiprocessors
   int wave_size, xcds;
@@ -41,7 +43,7 @@ class Plan {
   // For a small kernel that gives each piece of its work to a wave.
   template <class Params>
   void add_waves(const Entry& entry, const Params& params, i64 waves) {
-    add(entry, params, (waves * gpu.wave_size + entry.threads - 1) / entry.threads);
+    add(entry, params, ceil_div(waves * gpu.wave_size, entry.threads));
   }
   // A persistent one takes at most so many `units`.
   void add_solution(const Entry& entry, const Tiles& tiles, const AttentionParams& params, i64 items, Mapped mapped,

@@ -77,6 +77,4 @@ int heads_per_sweep(const Attention& call, const Gpu& gpu, i64 head_bytes, i64 s
 // Sweeps of about so many `items`, and a last one of up to the `widest` heads. Each of the `heads` has so many `tiles`.
 Sweeps narrowed(const Attention& call, const Gpu& gpu, i64 heads, i64 tiles, i64 sharing, i64 widest, i64 items);
 
-constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
-
 }  // namespace flash_ck::binding
