@@ -5,8 +5,8 @@
     compute-sanitizer --tool memcheck --error-exitcode 1 python -m tests.sanitize
     compute-sanitizer --tool racecheck --error-exitcode 1 python -m tests.sanitize --pipeline portable
 
-Racecheck is for the portable pipeline alone. On Hopper one lane arrives at a barrier for its whole wave, and the tool
-then reports the other lanes' reads.
+Racecheck is for the portable pipeline alone. On Hopper it reports hazards, probably because one lane arrives at a
+barrier for its whole wave.
 
 Each tensor and each workspace is an allocation of its own, with no slack to hide an overrun. Inputs are made on
 the host, so the GPU runs little but our kernels. Whether the results are right is for the other tests to say.
@@ -174,7 +174,8 @@ GOOD = {
     "side by side": Calls.side_by_side,
     "like lengths": Calls.like_lengths,
     "varlen": Calls.varlen,
-    "deterministic varlen": partial(Calls.varlen, hint=301, deterministic=True),
+    "deterministic varlen": partial(Calls.varlen, deterministic=True),
+    "long deterministic varlen": partial(Calls.varlen, hint=301, deterministic=True),
     "short": partial(Calls.dense, queries=49, keys=49, causal=True),
     "few keys": partial(Calls.dense, queries=901, keys=77),
     "low hint": partial(Calls.varlen, hint=16),
@@ -213,10 +214,11 @@ GARBAGE = {
     "wild query offsets": partial(Calls.varlen, cu_seqlens_q=WILD),
     "wild key offsets": partial(Calls.varlen, cu_seqlens_k=WILD),
     "unordered offsets": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=(7, 290, 5, 302, 0)),
-    "unordered deterministic": partial(
+    "unordered deterministic": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=WILD, deterministic=True),
+    "long unordered deterministic": partial(
         Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=WILD, hint=301, deterministic=True
     ),
-    "unordered short": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=WILD, hint=16, deterministic=True),
+    "unordered short": partial(Calls.varlen, cu_seqlens_q=UNORDERED, cu_seqlens_k=WILD, hint=16),
     "unordered listed": partial(
         Calls.varlen,
         cu_seqlens_q=UNORDERED,
